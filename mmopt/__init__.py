@@ -35,10 +35,10 @@ from .optim.classes import (
 )
 from .optim.clip import clip_grad_norm_
 from .optim.lookahead import Lookahead
-from .optim.multi.optimizer import MultiModelOptimizer
-from .optim.multi.scheduler import MultiModelScheduler
 from .optim.registry import available, create, get
 from .optim.single import RuleOptimizer
+from .population.optimizer import MultiModelOptimizer
+from .population.scheduler import MultiModelScheduler
 
 __version__ = "0.1.0"
 

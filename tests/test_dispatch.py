@@ -126,7 +126,7 @@ def test_mistakes_in_a_rule_are_named(message, formula):
 
 
 def test_imports_point_one_way():
-    order = ["rules", "tensor_rules", "plan", "codegen", "dispatch", "optim", "cli"]
+    order = ["rules", "plan", "codegen", "dispatch", "optim", "population", "cli"]
     for path in (ROOT / "mmopt").glob("*/**/*.py"):
         package = path.relative_to(ROOT / "mmopt").parts[:-1]
         for node in ast.walk(ast.parse(path.read_text())):

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..plan.state import COUNT
 from ..rules import a2grad, adam, layerwise, momentum, ranger
 from ..rules.definition import Group, Rule
-from ..tensor_rules import adafactor, projected, shampoo, swats
+from ..rules.matrix import adafactor, projected, shampoo, swats
 from .single import RuleOptimizer
 
 _TORCH = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}

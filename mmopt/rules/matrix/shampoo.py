@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..rules.definition import Group, Operands, Slot, rule
+from ..definition import Group, Operands, Slot, rule
 from .parts import Number, add_scaled
 
 

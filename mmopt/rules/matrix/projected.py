@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
-from ..rules.definition import Operands, Slot, rule
+from ..definition import Operands, Slot, rule
 from .parts import Number, add_scaled, update_moments
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...plan.state import EntryChecker
-from ...plan.survey import grad_problem, label_of
-from ...plan.tensors import Groups, State, parameters_of
-from ...rules.definition import Group, Rule
-from ..checkpoint import damaged
+from ..optim.checkpoint import damaged
+from ..plan.state import EntryChecker
+from ..plan.survey import grad_problem, label_of
+from ..plan.tensors import Groups, State, parameters_of
+from ..rules.definition import Group, Rule
 
 SUM, BATCHES = "grad_sum", "grad_count"
 

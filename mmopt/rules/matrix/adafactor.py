@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..rules.definition import Group, Operands, Scalar, Slot, rule
+from ..definition import Group, Operands, Scalar, Slot, rule
 from .parts import Number, add_scaled
 
 

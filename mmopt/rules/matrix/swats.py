@@ -2,7 +2,7 @@
 
 import torch
 
-from ..rules.definition import Group, Operands, Slot, rule
+from ..definition import Group, Operands, Slot, rule
 from .parts import Number, add_scaled, update_moments
 
 _HOLDS_COPY = -torch.inf

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ...plan.survey import Coupling, Peers, Remote
-from ...plan.tensors import Groups, working_dtype
+from ..plan.survey import Coupling, Peers, Remote
+from ..plan.tensors import Groups, working_dtype
 
 Name: TypeAlias = tuple[str, str]
 """A model's name and a parameter's."""

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...plan.survey import Peers
-from ...plan.tensors import parameters_of
-from .comparison import Weights
+from ..plan.survey import Peers
+from ..plan.tensors import parameters_of
+from .merging import Weights
 
 if TYPE_CHECKING:
     from .optimizer import MultiModelOptimizer

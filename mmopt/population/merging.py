@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...dispatch.eager.member import real
-from ...dispatch.eager.pieces import Piece, piece_size, pieces
-from ...dispatch.eager.pool import Pool, across_ranks
-from ...plan.state import MASTERS, join_master
-from ...plan.survey import Peers
-from ...plan.tensors import Groups, State, local, parameters_of, placement, sharding, widest_dtype
+from ..dispatch.eager.member import real
+from ..dispatch.eager.pieces import Piece, piece_size, pieces
+from ..dispatch.eager.pool import Pool, across_ranks
+from ..plan.state import MASTERS, join_master
+from ..plan.survey import Peers
+from ..plan.tensors import Groups, State, local, parameters_of, placement, sharding, widest_dtype
 from .matching import without_wrappers
 from .roster import gather
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...dispatch.choice import assign
-from ...dispatch.engine import Engine, Grads
-from ...plan.block import Settings
-from ...plan.layout import ReportRow
-from ...plan.tensors import NARROW, Groups, State, parameters_of
-from ...rules.definition import Rule
-from ...rules.stages import identity, pull_back, rewrite_grad
-from ...rules.trace import trace
-from ..slow_weights import pull_slow_weights
+from ..dispatch.choice import assign
+from ..dispatch.engine import Engine, Grads
+from ..optim.slow_weights import pull_slow_weights
+from ..plan.block import Settings
+from ..plan.layout import ReportRow
+from ..plan.tensors import NARROW, Groups, State, parameters_of
+from ..rules.definition import Rule
+from ..rules.stages import identity, pull_back, rewrite_grad
+from ..rules.trace import trace
 from .groups import check_weights
 from .roster import Roster
 

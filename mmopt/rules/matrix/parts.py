@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from ..rules.definition import Operands
+from ..definition import Operands
 
 Number: TypeAlias = Tensor | float
 

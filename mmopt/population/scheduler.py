@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..options import COUNT, COUNT_OR_ZERO, FRACTION, Range, check_number
+from ..optim.options import COUNT, COUNT_OR_ZERO, FRACTION, Range, check_number
 from .groups import check_weights
 
 

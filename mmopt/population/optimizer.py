@@ -7,16 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...dispatch.choice import check_backend
-from ...dispatch.engine import is_capturing
-from ...plan.block import Settings
-from ...plan.layout import ReportRow
-from ...plan.state import STORAGE_DEFAULTS
-from ...plan.tensors import Groups, parameters_of
-from ...rules.definition import Group
-from .. import checkpoint
-from ..base import FusedOptimizer
-from ..options import (
+from ..dispatch.choice import check_backend
+from ..dispatch.engine import is_capturing
+from ..optim import checkpoint
+from ..optim.base import FusedOptimizer
+from ..optim.options import (
     COUNT,
     COUNT_OR_ZERO,
     FRACTION,
@@ -25,10 +20,15 @@ from ..options import (
     check_group,
     check_number,
 )
-from ..registry import resolve_rule
-from ..single import RuleOptimizer
-from ..slow_weights import SLOW, loaded_slow
-from . import accumulation, insight
+from ..optim.registry import resolve_rule
+from ..optim.single import RuleOptimizer
+from ..optim.slow_weights import SLOW, loaded_slow
+from ..plan.block import Settings
+from ..plan.layout import ReportRow
+from ..plan.state import STORAGE_DEFAULTS
+from ..plan.tensors import Groups, parameters_of
+from ..rules.definition import Group
+from . import accumulation, diagnostics
 from . import groups as grouping
 from .groups import GROUP_OPTIONS
 from .losses import Losses
@@ -219,10 +219,10 @@ class MultiModelOptimizer(FusedOptimizer):
         syncs = self.sync_every_step and self.sync_ratio > 0
         if len(self.model_weights) > 1 and (syncs or self.sharing_ratio) and "loners" not in warned:
             warned.add("loners")
-            insight.warn_of_loners(self)
+            diagnostics.warn_of_loners(self)
         if syncs and "sync" not in warned:
             warned.add("sync")
-            insight.warn_of_harmful_sync(self, self._matches_roles)
+            diagnostics.warn_of_harmful_sync(self, self._matches_roles)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_ratio = name in ("sharing_ratio", "sync_ratio")
@@ -358,15 +358,15 @@ class MultiModelOptimizer(FusedOptimizer):
 
         Buffers that are not floating-point come from the first model. All ranks must call this.
         """
-        return insight.weights_of(self).averaged(self.models, self.model_weights)
+        return diagnostics.weights_of(self).averaged(self.models, self.model_weights)
 
     def summary(self) -> str:
         """A table of what is coupled to what. All ranks must call this."""
-        return insight.summary(self)
+        return diagnostics.summary(self)
 
     def metrics(self) -> dict[str, float]:
         """Scalars keyed "quantity/model". Waits for the GPU, and all ranks must call it."""
-        return insight.metrics(self)
+        return diagnostics.metrics(self)
 
     @property
     def model_losses(self) -> dict[str, list[float]]:
@@ -380,7 +380,7 @@ class MultiModelOptimizer(FusedOptimizer):
             self._last_logged = self.step_count
             if logger.isEnabledFor(logging.INFO):
                 for name, mean in self._losses.means(wait=False).items():
-                    rate = insight.rate_of(self, name)
+                    rate = diagnostics.rate_of(self, name)
                     logger.info(
                         "update %d, %s: loss %.4f, lr %.3g", self.step_count, name, mean, rate
                     )

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from ...plan.tensors import Groups
-from ..options import NOT_NEGATIVE, check_number
+from ..optim.options import NOT_NEGATIVE, check_number
+from ..plan.tensors import Groups
 from .matching import without_wrappers
 
 GROUP_OPTIONS = {"lr_scale": 1.0, "share": True}

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...rules.definition import Group
-from ..checkpoint import damaged
-from ..options import COUNT_OR_ZERO, FRACTION, Range, check_number
+from ..optim.checkpoint import damaged
+from ..optim.options import COUNT_OR_ZERO, FRACTION, Range, check_number
+from ..rules.definition import Group
 from .groups import GROUP_OPTIONS
 
 LOSSES_KEY = "model_losses"
