@@ -38,6 +38,10 @@ class Slot:
     """For whole-tensor rules: a shape other than the parameter's. Kept in full precision."""
     deferred: bool = False
     """For whole-tensor rules: the formula creates the entry when it first needs it."""
+    positive: bool = False
+    """Never negative, as a second moment. Its 8-bit form never rounds a positive value to 0."""
+    wide: bool = False
+    """Too delicate for 8 bits. So is any slot that starts as a copy of the parameter."""
 
     @property
     def name(self) -> str:
@@ -83,6 +87,12 @@ class Rule:
     """Marks torch code over whole tensors, which is not traced, and gives its slots by shape."""
     waits: bool = False
     """The formula reads tensor values on the host."""
+    stores_grad: bool = False
+    """What the formula assigns to `x.grad` is written to `.grad`. Only mmopt's own stages do so."""
+    to_saved: Callable[[dict[str, Any], Group], dict[str, Any]] | None = None
+    """Gives a parameter's entries the form that they have in a checkpoint."""
+    from_saved: Callable[[dict[str, Any], Group], dict[str, Any]] | None = None
+    """The reverse. Neither changes the dict that it is given."""
     remake: tuple[Callable[..., Rule], tuple[Any, ...]] | None = None
     """For a rule that a function makes: that function and its arguments, for pickle."""
 

@@ -4,7 +4,7 @@ from .definition import Operands, Slot, rule
 from .language import Value, mix
 
 
-@rule(counts=None, rateless=True)
+@rule(counts=None, rateless=True, stores_grad=True)
 def rewrite_grad(x: Operands) -> None:
     """Stores the clipped and shared gradient."""
     x.grad *= 1
