@@ -89,7 +89,7 @@ def test_a_checkpoint_of_format_1_opens_whole():
     for make in (single, several):
         _, optimizer = trained(make, steps=0)
         optimizer.load_state_dict(saved[make.__name__])
-        assert_same(optimizer.state_dict(), saved[make.__name__])
+        assert_same(optimizer.state_dict()["state"], saved[make.__name__]["state"])
 
 
 def group(saved):
@@ -102,7 +102,7 @@ def state(saved):
 
 DAMAGE = {
     "needs 'state'": lambda s: s.pop("state"),
-    "format 2, newer": lambda s: group(s).update(mmopt_format=2),
+    "format 3, newer": lambda s: group(s).update(mmopt_format=3),
     "saved by the rule lamb": lambda s: group(s).update(mmopt_rule="lamb"),
     r"lacks \['eps'\]": lambda s: group(s).pop("eps"),
     "lr must be": lambda s: group(s).update(lr=float("nan")),

@@ -43,6 +43,10 @@ class FusedOptimizer(Optimizer):
             check_number("clip_grad_norm", value, LIMIT)
         self._max_norm = None if value is None else float(value)
 
+    def rule_of(self, group: Group) -> Rule:
+        """The rule that updates this group."""
+        return self.rule
+
     def _update(self) -> None:
         raise NotImplementedError
 
@@ -66,7 +70,7 @@ class FusedOptimizer(Optimizer):
         }
 
     def _check_group(self, group: Group) -> None:
-        check_group(self.rule, group)
+        check_group(self.rule_of(group), group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
@@ -84,31 +88,43 @@ class FusedOptimizer(Optimizer):
         if not held.isdisjoint(map(id, param_group["params"])):
             raise ValueError("some parameters appear in more than one parameter group")
         held.update(map(id, param_group["params"]))
-        if "base_lr" in self.rule.options and param_group["base_lr"] is None:
+        rule = self.rule_of(param_group)
+        if "base_lr" in rule.options and param_group["base_lr"] is None:
             param_group["base_lr"] = float(param_group["lr"])
-        param_group.update(checkpoint.stamp(self.rule))
+        param_group.update(checkpoint.stamp(rule))
         groups.append(param_group)
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
         for number, group in enumerate(self.param_groups):
-            keys = saved["param_groups"][number]["params"]
+            rule, keys = self.rule_of(group), saved["param_groups"][number]["params"]
             for index, (param, key) in enumerate(zip(group["params"], keys, strict=True)):
                 if entries := saved["state"].get(key):
                     label = label_in(group, number, index)
-                    saved["state"][key] = checkpoint.completed(
-                        self.rule, param, group, entries, label
+                    entries = checkpoint.completed(rule, param, group, entries, label)
+                    if self._saves_plain_numbers:
+                        entries = checkpoint.with_plain_numbers(entries, rule)
+                    saved["state"][key] = (
+                        rule.to_saved(entries, group) if rule.to_saved else entries
                     )
-        if self._saves_plain_numbers:
-            plain = checkpoint.with_plain_numbers
-            saved["state"] = {key: plain(state, self.rule) for key, state in saved["state"].items()}
         return saved
+
+    def _migrated(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint of format 1 as format 2 would hold it. The one given must not be changed.
+
+        Its outline has been checked, and the keys that name its format need no update.
+        """
+        return state_dict
+
+    def _upgraded(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        checkpoint.check_outline(state_dict)
+        return self._migrated(state_dict) if checkpoint.is_format_1(state_dict) else state_dict
 
     def _pair_groups(self, saved_groups: Sequence[Group]) -> list[tuple[Group, Sequence[Any]]]:
         return checkpoint.pair_by_position(self.param_groups, saved_groups)
 
     def _load_entries(self, param: Tensor, group: Group, saved: Any, label: str) -> dict[str, Any]:
-        return checkpoint.loaded_entries(self.rule, param, group, saved, label)
+        return checkpoint.loaded_entries(self.rule_of(group), param, group, saved, label)
 
     def _loaded(self) -> None:
         """Called once the groups and the state have been replaced."""
@@ -123,11 +139,12 @@ class FusedOptimizer(Optimizer):
             state_dict = state_dict.copy()
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        checkpoint.check_outline(state_dict, self.rule)
+        state_dict = self._upgraded(state_dict)
         pairs = self._pair_groups(state_dict["param_groups"])
         groups, state = [], {}
         for number, (live, (saved, keys)) in enumerate(zip(self.param_groups, pairs, strict=True)):
             groups.append(group := checkpoint.merged_group(live, saved, self._kept_on_load))
+            checkpoint.check_rule(saved, self.rule_of(group))
             self._check_group(group)
             for index, (param, key) in enumerate(zip(live["params"], keys, strict=True)):
                 if key in state_dict["state"]:

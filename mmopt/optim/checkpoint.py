@@ -11,7 +11,7 @@ from ..rules.definition import Group, Rule
 
 FORMAT_KEY, RULE_KEY = "mmopt_format", "mmopt_rule"
 """Kept in every group, because torch's tools drop what is stored anywhere else."""
-FORMAT = 1
+FORMAT = 2
 
 _SAME_STATE = {"adamw": "adam"}
 
@@ -24,7 +24,7 @@ def damaged(problem: str) -> ValueError:
     return ValueError(f"cannot load this checkpoint: {problem}")
 
 
-def check_outline(saved: Any, rule: Rule | None, state_key: str = "state") -> None:
+def check_outline(saved: Any, state_key: str = "state") -> None:
     """Checks all that can be checked without looking at a parameter."""
     if not isinstance(saved, Mapping):
         raise damaged(f"it is a {type(saved).__name__}; pass what state_dict() returned")
@@ -41,14 +41,18 @@ def check_outline(saved: Any, rule: Rule | None, state_key: str = "state") -> No
             raise damaged(
                 f"it has format {version}, newer than this mmopt's {FORMAT}: upgrade mmopt"
             )
-        if rule is not None and RULE_KEY in group:
-            _check_rule(group, rule)
     listed = {key for group in groups for key in group["params"]}
     if strays := [key for key in saved[state_key] if key not in listed]:
         raise damaged(f"it has state for {strays[:5]}, which no group lists")
 
 
-def _check_rule(group: Group, rule: Rule) -> None:
+def is_format_1(saved: Mapping[str, Any]) -> bool:
+    return any(group.get(FORMAT_KEY) == 1 for group in saved["param_groups"])
+
+
+def check_rule(group: Group, rule: Rule) -> None:
+    if RULE_KEY not in group:
+        return
     name = str(group[RULE_KEY])
     if _SAME_STATE.get(name, name) != _SAME_STATE.get(rule.name, rule.name):
         raise damaged(f"it was saved by the rule {name}, and this optimizer runs {rule.name}")
@@ -81,6 +85,8 @@ def loaded_entries(
     """A parameter's state, checked and copied. The keys in `others` are left to the caller."""
     if not isinstance(saved, Mapping):
         raise damaged(f"the state of {label} is a {type(saved).__name__}, not a dict")
+    if saved and rule.from_saved:
+        saved = rule.from_saved(dict(saved), group)
     declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
     known = {COUNT, *MASTER_KEYS, *others, *(slot.key for slot in declared)}
     if unknown := [key for key in saved if key not in known]:

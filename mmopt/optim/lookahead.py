@@ -146,10 +146,11 @@ class Lookahead(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for key in ("fast_state", "slow_state"):
-            checkpoint.check_outline(state_dict, None, key)
+            checkpoint.check_outline(state_dict, key)
         saved_groups, groups = state_dict["param_groups"], self._slow_groups()
+        fast = {"state": state_dict["fast_state"], "param_groups": saved_groups}
         pairs = (
-            self.optimizer._pair_groups(saved_groups)
+            self.optimizer._pair_groups(self.optimizer._upgraded(fast)["param_groups"])
             if isinstance(self.optimizer, FusedOptimizer)
             else checkpoint.pair_by_position(groups, saved_groups)
         )
@@ -159,9 +160,7 @@ class Lookahead(Optimizer):
                 saved = state_dict["slow_state"].get(key, {})
                 slow[param] = loaded_slow(param, group, saved, label_of(groups, position))
                 position += 1
-        self.optimizer.load_state_dict(
-            {"state": state_dict["fast_state"], "param_groups": saved_groups}
-        )
+        self.optimizer.load_state_dict(fast)
         self.state.clear()
         self.state.update({param: entries for param, entries in slow.items() if entries})
 
