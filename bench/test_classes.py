@@ -30,7 +30,7 @@ def bytes_moved(optimizer):
     """Per parameter: a read of the gradient, a read and write of the rest, and reads for sums."""
     rule, group = optimizer.rule, optimizer.param_groups[0]
     summed = sum(node.op in ("param", "grad", "slot") for node in in_order(trace(rule).sums))
-    return 4 * (3 + 2 * sum(bool(slot.path(group)) for slot in rule.slots) + summed)
+    return 4 * (3 + 2 * sum(slot.exists(group) for slot in rule.slots) + summed)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
+from math import inf, nan
 from typing import Any
 
 import torch
@@ -48,6 +49,10 @@ def _specialise(
             return known[int(node.value)]
         return node.value if node.op == "const" else None
 
+    def decided(condition: Node) -> bool | None:
+        left, right = map(value_of, condition.args)
+        return left != right if condition.op == "ne" and None not in (left, right) else None
+
     for node in in_order(roots):
         args = [simpler[arg] for arg in node.args]
         if node.op == "mul" and _is_number(args[0]):
@@ -56,8 +61,8 @@ def _specialise(
             simpler[node] = Node("const", value=0.0)
         elif node.op in ("mul", "div") and value_of(args[1]) == 1:
             simpler[node] = args[0]
-        elif node.op == "where" and args[0].op == "ne" and args[0].args[0].op == "coef":
-            simpler[node] = args[1] if value_of(args[0].args[0]) else args[2]
+        elif node.op == "where" and (taken := decided(args[0])) is not None:
+            simpler[node] = args[1] if taken else args[2]
         else:
             simpler[node] = Node(node.op, *args, value=node.value)
     return [simpler[root] for root in roots]
@@ -142,12 +147,14 @@ def schedule(
                 lines.append(f"{names[node]} = {_expression(node, names)})")
                 if not node.uniform and node.op not in CONDITIONS:
                     temporaries.add(names[node])
+    if measures:  # a term that is the same for all elements still counts once for each
+        names |= {root: f"{names[root]}.to(grad).expand_as(grad)" for root in roots if root.uniform}
     # A result that lies in another's home would be lost when that one is stored.
     results = iter(
         f"{names[root]}.clone()" if names[root] in homes and names[root] != home else names[root]
         for root, home in zip(roots, homes, strict=True)
     )
     lines.append(f"return [{', '.join(next(results) if s else 'None' for s in stored)}]")
-    scope: dict[str, Any] = {"torch": torch, "operations": _OPERATIONS, "inf": float("inf")}
+    scope: dict[str, Any] = {"torch": torch, "operations": _OPERATIONS, "inf": inf, "nan": nan}
     exec("\n    ".join(["def run(param, grad, slots, coefs, number):", *lines]), scope)
     return scope["run"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..plan.state import COUNT, MASTER_KEYS, StateBuilder, Storage, lookup
+from ..plan.state import COUNT, MASTER_KEYS, StateBuilder, Storage
 from ..rules.definition import Group, Rule
 
 FORMAT_KEY, RULE_KEY = "mmopt_format", "mmopt_rule"
@@ -111,8 +111,7 @@ def completed(
 ) -> dict[str, Any]:
     """With the entries of any option turned on since the last step, which loading will look for."""
     declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
-    paths = [slot.path(group) for slot in declared if slot.when or slot.item]
-    if all(lookup(entries, path) is not None for path in paths if path):
+    if all(entries.get(s.key) is not None for s in declared if s.when and s.exists(group)):
         return entries
     builder = StateBuilder(rule, param, group, entries, label)
     return builder.build(Storage.of(rule, param.dtype, group)) if builder.started else entries

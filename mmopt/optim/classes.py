@@ -1,13 +1,16 @@
 """The drop-in classes. Each takes its arguments, defaults and docstring from its rule."""
 
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from torch import Tensor
 
 from ..plan.state import COUNT
-from ..rules import a2grad, adam, layerwise, momentum, ranger
+from ..rules import a2grad, adam, aggmo, layerwise, momentum, ranger
 from ..rules.definition import Group, Rule
 from ..rules.matrix import adafactor, projected, shampoo, swats
+from .options import plain
 from .single import RuleOptimizer
 
 _TORCH = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
@@ -67,13 +70,52 @@ class _FromTorchOptimizer(RuleOptimizer):
     _saves_plain_numbers = True
 
 
+class _BuffersByBeta(Mapping[float, Tensor]):
+    """AggMo's slots as torch_optimizer shows them, under the betas of the latest step."""
+
+    def __init__(self, owner: "AggMo", param: Tensor, group: int) -> None:
+        self._owner, self._param, self._group = weakref.proxy(owner), param, group
+
+    def _keys(self) -> dict[float, str]:
+        return aggmo.buffer_keys(self._owner._latest_betas[self._group])
+
+    def __getitem__(self, beta: float) -> Tensor:
+        return self._owner.state[self._param][self._keys()[beta]]
+
+    def __iter__(self) -> Iterator[float]:
+        return (beta for beta, key in self._keys().items() if key in self._owner.state[self._param])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
 class AggMo(_FromTorchOptimizer):
-    rule = momentum.aggmo
+    rule = aggmo.aggmo
+
+    def _update(self) -> None:
+        super()._update()
+        self._show_buffers()
+
+    def _loaded(self) -> None:
+        super()._loaded()
+        self._show_buffers()
+
+    def _show_buffers(self) -> None:
+        self._latest_betas = [tuple(group["betas"]) for group in self.param_groups]
+        if all(type(each.get(aggmo.BUFFERS)) is _BuffersByBeta for each in self.state.values()):
+            return
+        for number, group in enumerate(self.param_groups):
+            for param in filter(self.state.get, group["params"]):
+                if type(self.state[param].get(aggmo.BUFFERS)) is not _BuffersByBeta:
+                    self.state[param][aggmo.BUFFERS] = _BuffersByBeta(self, param, number)
 
     @classmethod
     def rule_for(cls, groups: list[dict[str, Any]]) -> Rule:
-        lengths = [len(g["betas"]) for g in groups if isinstance(g["betas"], tuple | list)]
-        return momentum.aggmo_with(max([len(cls.rule.slots), *lengths]))
+        lengths = [len(g["betas"]) for g in groups if isinstance(plain(g["betas"]), tuple | list)]
+        return aggmo.aggmo_with(max([len(cls.rule.slots), *lengths]))
 
     @classmethod
     def from_exp_form(

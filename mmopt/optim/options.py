@@ -1,77 +1,50 @@
-"""Checks on options. A name means the same under every rule, so one table serves them all."""
+"""Checks options against the ranges, choices and conflicts that their rule declares."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, get_args, get_origin
 
+import numpy as np
 from torch import Tensor
 
 from ..plan.state import STATE_DTYPES, STORAGE_DEFAULTS
 from ..rules.definition import Group, Rule
-from ..rules.momentum import aggmo
+from ..rules.ranges import (
+    ANY,
+    NOT_NEGATIVE,
+    Range,
+    UpTo,
+)
+from ..rules.ranges import COUNT as COUNT
+from ..rules.ranges import COUNT_OR_ZERO as COUNT_OR_ZERO
+from ..rules.ranges import FRACTION as FRACTION
+from ..rules.ranges import LIMIT as LIMIT
+
+PER_OPTIMIZER = {"clip_grad_norm": None, "backend": "auto"}
+"""The keywords that every class has and no group does, with their defaults."""
 
 
-class Range(NamedTuple):
-    words: str
-    low: float
-    high: float = math.inf
-    excludes: tuple[float, ...] = (-math.inf, math.inf)
-    integer: bool = False
+def plain(value: Any) -> Any:
+    """NumPy's values and other sequences as Python's own, which `weights_only=True` can load."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+        return tuple(value) if isinstance(value, list) else value
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (list if type(value) is list else tuple)(map(plain, value))
+    return value
 
 
-FINITE = Range("a finite number", -math.inf)
-NOT_NEGATIVE = Range("a finite number that is not negative", 0)
-POSITIVE = Range("a finite number above 0", 0, excludes=(0, math.inf))
-LIMIT = Range("a number above 0", 0, excludes=(0,))
-FRACTION = Range("from 0 to 1", 0, 1)
-DECAY = Range("at least 0 and below 1", 0, 1, excludes=(1,))
-COUNT = Range("an integer of 1 or more", 1, integer=True)
-COUNT_OR_ZERO = Range("an integer of 0 or more", 0, integer=True)
-
-_RANGES = {
-    name: bounds
-    for bounds, names in {
-        NOT_NEGATIVE: "lr lr_scale base_lr init_lr final_lr eps eps2 epsilon weight_decay momentum "
-        "beta lips integral derivative delta wd_ratio warmup initial_accumulator xi",
-        POSITIVE: "kappa small_const smooth",
-        LIMIT: "max_grad_norm clip_threshold",
-        Range("a number that is not negative", 0, excludes=()): "clamp_value",
-        FRACTION: "alpha rho lookahead_alpha",
-        DECAY: "betas beta1 beta3 gamma",
-        COUNT: "k update_freq",
-    }.items()
-    for name in names.split()
-}
-_CHOICES = {
-    "weight_decay_type": ("grad", "direct"),
-    "grad_transformer": ("square", "abs"),
-    "state_dtype": STATE_DTYPES,
-}
-# What a rule refuses beyond the ranges: the rules' names, the test, and the message.
-_CONFLICTS: list[tuple[tuple[str, ...], Any, str]] = [
-    (
-        ("sgd", "sgdw"),
-        lambda g: g["nesterov"] and (not g["momentum"] or g["dampening"]),
-        "Nesterov momentum requires a momentum and zero dampening",
-    ),
-    (("fusedlamb",), lambda g: g["amsgrad"], "amsgrad=True: FusedLAMB has no AMSGrad variant"),
-    (("apollo",), lambda g: g["beta"] >= 1, "beta must be below 1"),
-    (("sgdp",), lambda g: g["weight_decay"] and g["momentum"] == 1, "momentum must not be 1"),
-    (
-        ("adafactor",),
-        lambda g: g["lr"] is None and not g["relative_step"],
-        "lr must be given when relative_step is False",
-    ),
-    (
-        (aggmo.name,),
-        lambda g: len(set(g["betas"])) != len(g["betas"]),
-        "betas must all differ, as each names its own buffer",
-    ),
-]
+def plain_options(rule: Rule, group: Group) -> dict[str, Any]:
+    """Those of the group's keys that mmopt reads, each in its plain form."""
+    options = {key: plain(group[key]) for key in (*rule.options, *STORAGE_DEFAULTS) if key in group}
+    for key, value in options.items():
+        if isinstance(value, Tensor) and value.ndim and isinstance(rule.options.get(key), tuple):
+            options[key] = tuple(value)
+    return options
 
 
 def check_number(name: str, value: Any, bounds: Range) -> None:
+    value = plain(value)
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, not of shape {tuple(value.shape)}")
@@ -92,20 +65,17 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}")
 
 
-def _check_option(rule: Rule, name: str, value: Any, default: Any) -> None:
-    bounds = _RANGES.get(name, FINITE)
-    if name in _CHOICES:
-        check_choice(name, value, _CHOICES[name])
-    elif isinstance(default, bool):
+def _check_option(name: str, value: Any, default: Any, bounds: Range, most: UpTo | None) -> None:
+    """The default tells the option's kind."""
+    if isinstance(default, bool):
         check_flag(name, value)
     elif isinstance(default, str):
         if not isinstance(value, str):
             raise TypeError(f"{name} must be a string, not {value!r}")
-    elif isinstance(default, tuple):
-        most = sum(slot.item is not None and slot.item[0] == name for slot in rule.slots)
-        lengths = range(1, most + 1) if most else [len(default)]
+    elif isinstance(default, tuple | list):
+        lengths = range(1, most.items + 1) if most else [len(default)]
         if not isinstance(value, tuple | list) or len(value) not in lengths:
-            wanted = f"1 to {most}" if most else len(default)
+            wanted = f"1 to {most.items}" if most else len(default)
             raise ValueError(f"{name} must be a tuple of {wanted} numbers, not {value!r}")
         for index, item in enumerate(value):
             check_number(f"{name}[{index}]", item, bounds)
@@ -114,9 +84,20 @@ def _check_option(rule: Rule, name: str, value: Any, default: Any) -> None:
 
 
 def check_group(rule: Rule, group: Group, more: Mapping[str, Any] = {}) -> None:
-    """`more` maps further options to their defaults, which tell their kind."""
-    for name, default in {**rule.options, **STORAGE_DEFAULTS, **more}.items():
-        _check_option(rule, name, group[name], default)
-    for names, conflicts, message in _CONFLICTS:
-        if rule.name in names and conflicts(group):
+    """`more` maps further options to their defaults: flags, or numbers that are not negative."""
+    group = {**group, **plain_options(rule, group)}
+    for option in rule.parameters:
+        name = option.name
+        if get_origin(option.annotation) is Literal:
+            check_choice(name, group[name], get_args(option.annotation))
+        else:
+            bounds = rule.annotation(name, Range) or (NOT_NEGATIVE if name == "lr" else ANY)
+            _check_option(name, group[name], option.default, bounds, rule.annotation(name, UpTo))
+    for name, default in {**STORAGE_DEFAULTS, **more}.items():
+        if name == "state_dtype":
+            check_choice(name, group[name], STATE_DTYPES)
+        else:
+            _check_option(name, group[name], default, NOT_NEGATIVE, None)
+    for message, conflicts in rule.refuses.items():
+        if conflicts(group):
             raise ValueError(message)

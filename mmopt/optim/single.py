@@ -11,9 +11,9 @@ from ..plan.block import Settings
 from ..plan.layout import ReportRow
 from ..plan.state import STORAGE_DEFAULTS
 from ..rules.definition import Rule
+from ..rules.trace import trace
 from .base import FusedOptimizer
-
-_OWN = {"clip_grad_norm": None, "backend": "auto"}
+from .options import PER_OPTIMIZER, plain_options
 
 
 class RuleOptimizer(FusedOptimizer):
@@ -34,8 +34,10 @@ class RuleOptimizer(FusedOptimizer):
         super().__init_subclass__()
         if "rule" not in vars(cls):
             return
+        if "lr" not in cls.rule.options:
+            raise TypeError(f"rule {cls.rule.name} needs the option lr")
         Parameter = inspect.Parameter
-        keywords = {**cls.accepts, **_OWN, **STORAGE_DEFAULTS}
+        keywords = {**cls.accepts, **PER_OPTIMIZER, **STORAGE_DEFAULTS}
         cls.signature = inspect.Signature(
             [
                 Parameter("params", Parameter.POSITIONAL_OR_KEYWORD),
@@ -63,7 +65,9 @@ class RuleOptimizer(FusedOptimizer):
             options = ", ".join(list(cls.signature.parameters)[1:])
             raise TypeError(f"{cls.__name__}: {error}; its options are {options}") from None
         bound.apply_defaults()
-        return {**bound.arguments, **cls.rule.extras}
+        if trace(cls.rule).param is None:
+            raise TypeError(f"rule {cls.rule.name} never assigns to x.param")
+        return {**bound.arguments, **plain_options(cls.rule, bound.arguments), **cls.rule.extras}
 
     @classmethod
     def rule_for(cls, groups: list[dict[str, Any]]) -> Rule:
@@ -80,7 +84,7 @@ class RuleOptimizer(FusedOptimizer):
         rule = self.rule_for([defaults | group for group in groups] or [defaults])
         if rule is not self.rule:
             self.rule = rule
-        clip_grad_norm, backend = (defaults.pop(key) for key in _OWN)
+        clip_grad_norm, backend = (defaults.pop(key) for key in PER_OPTIMIZER)
         super().__init__(params, defaults, clip_grad_norm, backend)
         self._engine = Engine(self.rule, backend)
         # Lightning refuses to clip for an optimizer with this flag, so it is set only where torch

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rules.definition import Group, Rule, Slot, StatePath
+from ..rules.definition import Group, Rule, Slot
 from ..rules.trace import trace
 from .tensors import (
     NARROW,
@@ -46,16 +46,6 @@ def join_master(visible: Tensor, master: Tensor) -> Tensor:
         )
     ordinary = wide.isfinite() & (wide != 0)
     return (wide.view(torch.int32) + master * ordinary).view(torch.float32)
-
-
-def lookup(entries: Mapping[str, Any], path: StatePath | None) -> Any:
-    """The entry at `path`, or None."""
-    if path is None:
-        return None
-    value = entries.get(path[0])
-    if len(path) == 1:
-        return value
-    return value.get(path[1]) if isinstance(value, dict) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,8 +143,8 @@ class StateBuilder(EntryChecker):
     ) -> None:
         super().__init__(param, label, loading)
         self._rule, self._group = rule, group
-        self._slots = [s for s in rule.slots_for(tuple(param.shape), group) if s.path(group)]
-        self.entries = {k: dict(v) if isinstance(v, dict) else v for k, v in entries.items()}
+        self._slots = [s for s in rule.slots_for(tuple(param.shape), group) if s.exists(group)]
+        self.entries = dict(entries)
         self.started = any(entries.get(slot.key) is not None for slot in self._slots) or (
             rule.counts is not None and COUNT in entries
         )
@@ -172,7 +162,7 @@ class StateBuilder(EntryChecker):
                 COUNT, float(self.started), wide if storage.wide_count else torch.float32
             )
         for index, scalar in enumerate(rule.scalars):
-            if scalar.path(group):
+            if scalar.exists(group):
                 carried = rule.whole is not None or trace(rule).reads_scalar(index)
                 if scalar.key not in self.entries and carried and self._is_required(scalar):
                     raise self._missing(scalar.key)
@@ -197,16 +187,15 @@ class StateBuilder(EntryChecker):
             self.entries[key] = self.tensor(key, kept, dtype)
 
     def _build_slot(self, slot: Slot, dtype: torch.dtype) -> None:
-        param, path = self._param, slot.path(self._group)
-        assert path is not None
+        param = self._param
         if slot.shape is not None:
             dtype = working_dtype(param.dtype)
-        if (value := lookup(self.entries, path)) is not None:
+        if (value := self.entries.get(slot.key)) is not None:
             value = self.tensor(slot.key, value, dtype, slot.shape)
         elif slot.deferred:
             return
         elif self._is_required(slot):
-            raise self._missing(slot.key if len(path) == 1 else path)
+            raise self._missing(slot.key)
         elif slot.start == "param":
             value = laid_out_like(param, param.detach(), dtype, copy=True)
             for master in (self.entries[key] for key in MASTER_KEYS if key in self.entries):
@@ -215,10 +204,7 @@ class StateBuilder(EntryChecker):
             value = torch.full_like(param, self._start(slot), dtype=dtype)
         else:
             value = torch.full(slot.shape, self._start(slot), dtype=dtype, device=param.device)
-        holder = self.entries
-        for key in path[:-1]:
-            holder = holder.setdefault(key, {})
-        holder[path[-1]] = value
+        self.entries[slot.key] = value
 
     def _build_scalar(self, key: str, start: float, dtype: torch.dtype) -> None:
         value, device = self.entries.get(key, start), self._param.device
@@ -238,8 +224,7 @@ class StateBuilder(EntryChecker):
         return float(self._group[slot.start] if isinstance(slot.start, str) else slot.start)
 
     def _is_required(self, slot: Slot) -> bool:
-        switched = slot.when is not None or slot.item is not None
-        return self.started and (self._loading or not switched)
+        return self.started and (self._loading or slot.when is None)
 
     def _missing(self, key: Any) -> ValueError:
         return self._error(key, f"is missing, and {self._rule.name} needs it")

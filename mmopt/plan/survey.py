@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..rules.definition import Group, Rule, StatePath
+from ..rules.definition import Group, Rule
 from .layout import Watch
-from .state import COUNT, StateBuilder, Storage, lookup
+from .state import COUNT, StateBuilder, Storage
 from .tensors import (
     FORMATS,
     Groups,
@@ -62,7 +62,7 @@ class Record:
     model: int
     seed: int
     storage: Storage
-    paths: list[StatePath | None]
+    paths: list[str | None]
     """Of each slot, the count and each scalar; None for those that it lacks."""
     has_state: bool
     fusable: bool
@@ -155,8 +155,9 @@ class Survey:
         storage = Storage.of(rule, param.dtype, group)
         builder = StateBuilder(rule, param, group, self.state.get(param, {}), label)
         slots = rule.slots_for(tuple(param.shape), group)
-        paths = [slot.path(group) for slot in slots]
-        paths += [(COUNT,) if storage.counts else None, *(s.path(group) for s in rule.scalars)]
+        paths = [slot.key if slot.exists(group) else None for slot in slots]
+        paths += [COUNT if storage.counts else None]
+        paths += [slot.key if slot.exists(group) else None for slot in rule.scalars]
         needs_none = not any(paths) and storage.master_key is None
         has_state = grad is not None or builder.started or (needs_none and param.requires_grad)
         if has_state:
@@ -198,7 +199,7 @@ class Survey:
         """The local tensors of its master and its `paths`."""
         entries = self.entries.get(record.position, {})
         found = [entries.get(record.storage.master_key or "")]
-        return [local(value) for value in found + [lookup(entries, p) for p in record.paths]]
+        return [local(value) for value in found + [entries.get(p or "") for p in record.paths]]
 
     def _memory(self) -> Iterator[tuple[int, Tensor]]:
         for position, record in self._records.items():

@@ -15,10 +15,20 @@ from .language import (
     total,
     where,
 )
+from .ranges import Betas, Count, Decay, Finite, Fraction, Limit, NotNegative, Positive, Range
 
 __all__ = [
+    "Betas",
+    "Count",
+    "Decay",
+    "Finite",
+    "Fraction",
+    "Limit",
+    "NotNegative",
     "Operands",
     "Pair",
+    "Positive",
+    "Range",
     "Rule",
     "Scalar",
     "Slot",

@@ -1,11 +1,14 @@
 """A2Grad (arXiv:1810.00553). Its three forms differ in how they average the gradient's variance."""
 
+from typing import Annotated
+
 from .definition import Operands, Scalar, Slot, rule
 from .language import Node, Value, maximum, mix, sqrt, total, where
+from .ranges import NOT_NEGATIVE, Fraction, NotNegative
 
 _STATE = (
-    "avg_grad",
-    Slot("x_k", start="param"),
+    Slot("avg_grad", wide=True),
+    Slot("x_k", start="param", wide=True),
     Scalar("alpha_k", start=1, plain=True),
     Scalar("v_k", plain=True),
 )
@@ -27,14 +30,24 @@ def _accelerate(x: Operands, variance: Node, beta: Value, lips: Value) -> None:
 
 
 @rule(*_STATE, rateless=True)
-def a2graduni(x: Operands, lr: Value | None = None, beta: Value = 10, lips: Value = 10) -> None:
+def a2graduni(
+    x: Operands,
+    lr: Annotated[Value | None, NOT_NEGATIVE] = None,
+    beta: NotNegative = 10,
+    lips: NotNegative = 10,
+) -> None:
     """A2Grad (arXiv:1810.00553), weighting all past deviations equally."""
     x.v_k += _deviation(x)
     _accelerate(x, x.v_k, beta, lips)
 
 
 @rule(*_STATE, rateless=True)
-def a2gradinc(x: Operands, lr: Value | None = None, beta: Value = 10, lips: Value = 10) -> None:
+def a2gradinc(
+    x: Operands,
+    lr: Annotated[Value | None, NOT_NEGATIVE] = None,
+    beta: NotNegative = 10,
+    lips: NotNegative = 10,
+) -> None:
     """A2Grad (arXiv:1810.00553), weighting past deviations by the square of their step."""
     x.v_k = x.v_k * (1 - 1 / x.step) ** 2 + _deviation(x)
     _accelerate(x, x.v_k, beta, lips)
@@ -42,7 +55,11 @@ def a2gradinc(x: Operands, lr: Value | None = None, beta: Value = 10, lips: Valu
 
 @rule(*_STATE, Scalar("v_kk", plain=True), rateless=True)
 def a2gradexp(
-    x: Operands, lr: Value | None = None, beta: Value = 10, lips: Value = 10, rho: Value = 0.5
+    x: Operands,
+    lr: Annotated[Value | None, NOT_NEGATIVE] = None,
+    beta: NotNegative = 10,
+    lips: NotNegative = 10,
+    rho: Fraction = 0.5,
 ) -> None:
     """A2Grad (arXiv:1810.00553), with the peak of a moving average of deviations."""
     x.v_kk = mix(x.v_kk, _deviation(x), where(x.step == 1, 0, rho))

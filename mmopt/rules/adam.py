@@ -1,5 +1,8 @@
 """Adam, and the rules that change how it scales a step."""
 
+from dataclasses import replace
+from typing import Annotated
+
 from .definition import Operands, Scalar, Slot, rule
 from .language import Node, Pair, Value, exp, maximum, minimum, mix, sign, sqrt, where
 from .parts import (
@@ -16,6 +19,13 @@ from .parts import (
     rectifier,
     update_moments,
 )
+from .ranges import (
+    FINITE,
+    NOT_NEGATIVE,
+    Betas,
+    Decay,
+    NotNegative,
+)
 
 
 def _corrected_step(x: Operands, square: Node, lr: Value, betas: Pair, eps: Value) -> None:
@@ -26,10 +36,10 @@ def _corrected_step(x: Operands, square: Node, lr: Value, betas: Pair, eps: Valu
 @rule(*MOMENTS, PEAK, narrow_count=True)
 def adam(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    eps: Value = 1e-8,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: NotNegative = 1e-8,
+    weight_decay: NotNegative = 0,
     amsgrad: Value = False,
     *,
     maximize: Value = False,
@@ -48,10 +58,10 @@ def adam(
 @rule(*MOMENTS, PEAK, narrow_count=True, extras={"decoupled_weight_decay": True})
 def adamw(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    eps: Value = 1e-8,
-    weight_decay: Value = 1e-2,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: NotNegative = 1e-8,
+    weight_decay: NotNegative = 1e-2,
     amsgrad: Value = False,
     *,
     maximize: Value = False,
@@ -64,10 +74,10 @@ def adamw(
 @rule(*MOMENTS, narrow_count=True)
 def radam(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    eps: Value = 1e-8,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: NotNegative = 1e-8,
+    weight_decay: NotNegative = 0,
     decoupled_weight_decay: Value = False,
     *,
     maximize: Value = False,
@@ -82,17 +92,17 @@ def radam(
 
 @rule(
     "exp_avg",
-    "exp_avg_var",
-    Slot("max_exp_avg_var", when="amsgrad"),
+    Slot("exp_avg_var", positive=True),
+    Slot("max_exp_avg_var", when="amsgrad", positive=True),
     Scalar("rho_inf", plain=True),
     Scalar("rho_t", when="rectify", plain=True),
 )
 def adabelief(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    eps: Value = 1e-8,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: NotNegative = 1e-8,
+    weight_decay: NotNegative = 0,
     amsgrad: Value = False,
     weight_decouple: Value = False,
     fixed_decay: Value = False,
@@ -115,18 +125,18 @@ def adabelief(
     x.param -= lr * gain * (x.exp_avg / where(warming_up, 1, divisor))
 
 
-@rule(*MOMENTS, Slot("max_exp_avg_sq", when="amsbound"))
+@rule(*MOMENTS, Slot("max_exp_avg_sq", when="amsbound", positive=True))
 def adabound(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    final_lr: Value = 0.1,
-    gamma: Value = 1e-3,
-    eps: Value = 1e-8,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    final_lr: NotNegative = 0.1,
+    gamma: Decay = 1e-3,
+    eps: NotNegative = 1e-8,
+    weight_decay: NotNegative = 0,
     amsbound: Value = False,
     *,
-    base_lr: Value | None = None,
+    base_lr: Annotated[Value | None, NOT_NEGATIVE] = None,
 ) -> None:
     """AdaBound (arXiv:1902.09843): Adam's rates, held in bounds that close on `final_lr`.
 
@@ -140,14 +150,14 @@ def adabound(
     x.param -= minimum(maximum(rate, lower), upper) * x.exp_avg
 
 
-@rule(*MOMENTS, "exp_avg_lr")
+@rule(*MOMENTS, Slot("exp_avg_lr", positive=True, wide=True))
 def adamod(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    beta3: Value = 0.999,
-    eps: Value = 1e-8,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    beta3: Decay = 0.999,
+    eps: NotNegative = 1e-8,
+    weight_decay: NotNegative = 0,
 ) -> None:
     """AdaMod (arXiv:1910.12249): each of Adam's rates is capped by its own moving average."""
     update_moments(x, x.grad, betas)
@@ -159,10 +169,10 @@ def adamod(
 @rule(*MOMENTS, "previous_grad")
 def diffgrad(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    eps: Value = 1e-8,
-    weight_decay: Value = 0.0,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: NotNegative = 1e-8,
+    weight_decay: NotNegative = 0.0,
 ) -> None:
     """diffGrad (arXiv:1909.11015): Adam, slowed by sigmoid(|change in g|)."""
     grad = penalised(x.grad, x.param, weight_decay)
@@ -172,14 +182,14 @@ def diffgrad(
     x.param -= corrected_rate(x, lr, betas) * (x.exp_avg / (friction * (sqrt(x.exp_avg_sq) + eps)))
 
 
-@rule(*(Slot(key, start="initial_accumulator") for key in MOMENTS))
+@rule(*(replace(slot, start="initial_accumulator") for slot in MOMENTS))
 def yogi(
     x: Operands,
-    lr: Value = 1e-2,
-    betas: Pair = (0.9, 0.999),
-    eps: Value = 1e-3,
-    initial_accumulator: Value = 1e-6,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-2,
+    betas: Betas = (0.9, 0.999),
+    eps: NotNegative = 1e-3,
+    initial_accumulator: NotNegative = 1e-6,
+    weight_decay: NotNegative = 0,
 ) -> None:
     """Yogi ("Adaptive Methods for Nonconvex Optimization"): v moves toward g^2 additively."""
     grad = penalised(x.grad, x.param, weight_decay)
@@ -195,12 +205,12 @@ QH_STATE = (*MOMENTS, Scalar("beta1_weight", plain=True), Scalar("beta2_weight",
 @rule(*QH_STATE, counts=False)
 def qhadam(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    nus: Pair = (1.0, 1.0),
-    weight_decay: Value = 0.0,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    nus: Annotated[Pair, FINITE] = (1.0, 1.0),
+    weight_decay: NotNegative = 0.0,
     decouple_weight_decay: Value = False,
-    eps: Value = 1e-8,
+    eps: NotNegative = 1e-8,
 ) -> None:
     """Quasi-hyperbolic Adam (arXiv:1810.06801): each moment is mixed with the latest gradient."""
     grad = decay(x, x.grad, weight_decay, lr, decouple_weight_decay)

@@ -1,12 +1,12 @@
 """The rules that the native kernels are built for."""
 
-from . import a2grad, adam, layerwise, momentum, ranger, stages
+from . import a2grad, adam, aggmo, layerwise, momentum, ranger, stages
 from .definition import Rule
 
 COMPILED: tuple[Rule, ...] = tuple(
     dict.fromkeys(
         value
-        for family in (stages, adam, momentum, layerwise, a2grad, ranger)
+        for family in (stages, adam, momentum, aggmo, layerwise, a2grad, ranger)
         for value in vars(family).values()
         if isinstance(value, Rule)
     )

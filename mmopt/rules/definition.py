@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 Group: TypeAlias = Mapping[str, Any]
 Formula: TypeAlias = Callable[..., None]
-StatePath: TypeAlias = tuple[Any, ...]
+Kind = TypeVar("Kind")
+
+_OPERANDS = ("param", "grad", "step", "grad_norm")
 
 
 class Operands(SimpleNamespace):
@@ -30,31 +32,27 @@ class Slot:
     key: str
     start: float | str = 0.0
     """A number, the name of an option, or `"param"` for a copy of the parameter."""
-    when: str | None = None
-    """An option that must be on. While it is off the slot reads as 0 and takes no memory."""
-    item: tuple[str, int] | None = None
-    """An option and an index: the entry is a dict, and that value is this slot's key in it."""
+    when: str | Callable[[Group], bool] | None = None
+    """An option that must be on, or a test of the group that looks only at options' truth, strings,
+    lengths and being None. While it is off the slot reads as 0 and takes no memory."""
     shape: tuple[int, ...] | None = None
     """For whole-tensor rules: a shape other than the parameter's. Kept in full precision."""
     deferred: bool = False
     """For whole-tensor rules: the formula creates the entry when it first needs it."""
     positive: bool = False
     """Never negative, as a second moment. Its 8-bit form never rounds a positive value to 0."""
-    wide: bool = False
-    """Too delicate for 8 bits. So is any slot that starts as a copy of the parameter."""
+    wide: bool | str = False
+    """Too delicate for 8 bits: always, or while the named option is on."""
 
-    @property
-    def name(self) -> str:
-        return self.key if self.item is None else f"{self.key}_{self.item[1]}"
+    def exists(self, group: Group) -> bool:
+        if self.when is None:
+            return True
+        return bool(group[self.when] if isinstance(self.when, str) else self.when(group))
 
-    def path(self, group: Group) -> StatePath | None:
-        """The keys that lead to the entry in a parameter's state, or None if `group` has none."""
-        if self.when is not None and not group[self.when]:
-            return None
-        if self.item is None:
-            return (self.key,)
-        option, index = self.item
-        return (self.key, group[option][index]) if index < len(group[option]) else None
+    def is_wide(self, group: Group) -> bool:
+        """Also true of any slot that starts as a copy of the parameter."""
+        wide = group[self.wide] if isinstance(self.wide, str) else self.wide
+        return bool(wide) or self.start == "param"
 
 
 @dataclass(frozen=True)
@@ -77,6 +75,8 @@ class Rule:
     narrow_count: bool = False
     """The count is float32, as in torch's class, and stops at 2^24 as it does there. Stochastic
     rounding widens it regardless, since its noise must differ at every step."""
+    refuses: Mapping[str, Callable[[Group], Any]] = field(default_factory=dict)
+    """Options that do not go together: an error's message, and the test that raises it."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """Group keys that the class being replaced adds, though they are not arguments."""
     sparse: Callable[[Group], bool] | None = None
@@ -96,6 +96,28 @@ class Rule:
     remake: tuple[Callable[..., Rule], tuple[Any, ...]] | None = None
     """For a rule that a function makes: that function and its arguments, for pickle."""
 
+    def __post_init__(self) -> None:
+        keys = [*_OPERANDS, *(slot.key for slot in self.state)]
+        for slot in self.state:
+            if keys.count(slot.key) > 1:
+                self._refuse(f"has a second {slot.key!r}: give that state another key")
+            start = None if slot.start == "param" and slot not in self.scalars else slot.start
+            for name in (slot.when, start):
+                if isinstance(name, str) and name not in self.options:
+                    self._refuse(f"has no option {name!r}, which its state {slot.key!r} names")
+        for option in self.parameters:
+            if option.kind not in (option.POSITIONAL_OR_KEYWORD, option.KEYWORD_ONLY):
+                self._refuse(f"must take each option by its name, unlike {option}")
+            never_seen = option.name == "base_lr" or (option.name == "lr" and self.rateless)
+            if option.default is None and not (self.whole or never_seen):
+                self._refuse(
+                    f"has the default {option.name}=None, and a formula sees only numbers: "
+                    "let 0 or math.inf mean off, and choose with where(condition, a, b)"
+                )
+
+    def _refuse(self, problem: str) -> None:
+        raise TypeError(f"rule {self.name} {problem}")
+
     @property
     def name(self) -> str:
         return self.formula.__name__
@@ -109,7 +131,19 @@ class Rule:
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.formula).parameters.values())[1:]
+        try:
+            signature = inspect.signature(self.formula, eval_str=True)
+        except NameError:  # an annotation that only a type checker can resolve
+            signature = inspect.signature(self.formula)
+        return list(signature.parameters.values())[1:]
+
+    def annotation(self, option: str, kind: type[Kind]) -> Kind | None:
+        """What `Annotated` says of an option, such as its `Range`."""
+        return next((note for note in self._notes[option] if isinstance(note, kind)), None)
+
+    @cached_property
+    def _notes(self) -> dict[str, tuple[Any, ...]]:
+        return {p.name: getattr(p.annotation, "__metadata__", ()) for p in self.parameters}
 
     @cached_property
     def options(self) -> dict[str, Any]:
@@ -125,12 +159,14 @@ class Rule:
 
     @cached_property
     def switches(self) -> tuple[str, ...]:
-        """The options that decide which state entries exist."""
-        named = [slot.when for slot in self.state] + [s.item[0] for s in self.state if s.item]
+        """The options whose truth, string, length or being None decides which entries exist."""
+        named: list[Any] = [name for slot in self.state for name in (slot.when, slot.wide)]
         named += self.counts if isinstance(self.counts, tuple) else ()
-        if self.whole:  # its slots may hang on any flag, or on an option being None
+        if any(map(callable, named)):
+            named += self.options
+        elif self.whole:
             named += [k for k, v in self.options.items() if v is None or isinstance(v, bool)]
-        return tuple(dict.fromkeys(name for name in named if name not in (None, "lr") and name))
+        return tuple(dict.fromkeys(n for n in named if isinstance(n, str) and n != "lr"))
 
     def slots_for(self, shape: tuple[int, ...], group: Group) -> Sequence[Slot]:
         return self.whole(shape, group) if self.whole else self.slots

@@ -7,20 +7,38 @@ works out once, in double precision, before it touches an element.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import NoReturn, TypeAlias
 
 ELEMENT_INPUTS = frozenset({"param", "grad", "slot"})
 CONDITIONS = frozenset({"lt", "le", "eq", "ne", "and", "or"})
 
 
+def _in_place(operation: Callable[[Node, Value], Node]) -> Callable[[Node, Value], Node]:
+    def method(self: Node, other: Value) -> Node:
+        result = operation(self, other)
+        self.edits += (result,)
+        return result
+
+    return method
+
+
 class Node:
     """One operation. Leaves hold an index, or a constant, in `value`."""
 
-    __slots__ = ("args", "op", "uniform", "value")
+    __slots__ = ("args", "edits", "op", "uniform", "value")
+    __array_ufunc__ = None  # a NumPy number on the left then leaves the operation to the node
 
     def __init__(self, op: str, *args: Value, value: float = 0) -> None:
         self.op = op
-        self.args = tuple(as_node(arg) for arg in args)
+        # Only the logical operations take conditions. To any other, one is the number 0 or 1.
+        conditions = {"and": 2, "or": 2, "where": 1}.get(op, 0)
+        self.args: tuple[Node, ...] = (
+            *map(as_node, args[:conditions]),
+            *map(as_number, args[conditions:]),
+        )
+        self.edits: tuple[Node, ...] = ()
+        """What `+=` and its kin have made of it, so that one that was never stored can be found."""
         self.value = value
         self.uniform: bool = op == "total" or (
             op not in ELEMENT_INPUTS and all(arg.uniform for arg in self.args)
@@ -91,6 +109,10 @@ class Node:
     def __or__(self, other: Value) -> Node:
         return Node("or", truth(self), truth(other))
 
+    __rand__, __ror__ = __and__, __or__
+    __iadd__, __isub__, __imul__ = _in_place(__add__), _in_place(__sub__), _in_place(__mul__)
+    __itruediv__, __ipow__ = _in_place(__truediv__), _in_place(__pow__)
+
     def __bool__(self) -> NoReturn:
         raise TypeError("a rule cannot branch on a value: use where(condition, a, b)")
 
@@ -103,6 +125,26 @@ Pair: TypeAlias = tuple[Value, Value]
 
 def as_node(value: Value) -> Node:
     return value if isinstance(value, Node) else Node("const", value=float(value))
+
+
+def as_number(value: Value) -> Node:
+    node = as_node(value)
+    return Node("where", node, 1, 0) if node.op in CONDITIONS else node
+
+
+def in_order(roots: Iterable[Node]) -> list[Node]:
+    """Every node that `roots` depend on, each after its arguments."""
+    seen: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in seen:
+            for arg in node.args:
+                visit(arg)
+            seen[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
 
 
 def truth(value: Value) -> Node:
@@ -153,7 +195,10 @@ def sign(value: Value) -> Node:
 
 def divides(divisor: Value, count: Value) -> Node:
     """Whether `count` is a multiple of `divisor`. Both are uniform."""
-    return Node("floor", count / divisor) * divisor == count
+    quotient = Node("div", count, divisor)
+    if not quotient.uniform:
+        raise TypeError("divides() takes values per tensor, such as an option and x.step")
+    return Node("floor", quotient) * divisor == count
 
 
 def total(value: Value) -> Node:

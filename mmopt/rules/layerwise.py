@@ -1,8 +1,11 @@
 """Rules that scale a step by sums over each tensor."""
 
-from .definition import Operands, Scalar, rule
-from .language import Node, Pair, Value, maximum, minimum, mix, sqrt, total, where
+from typing import Annotated
+
+from .definition import Operands, Scalar, Slot, rule
+from .language import Node, Value, maximum, minimum, mix, sqrt, total, where
 from .parts import MOMENTS, corrected_rate, corrections, peak_if, penalised, update_moments
+from .ranges import NOT_NEGATIVE, Betas, Decay, Limit, NotNegative, Range
 
 
 def _norm(value: Node) -> Node:
@@ -16,11 +19,11 @@ def _trust_ratio(weight_norm: Node, update_norm: Node) -> Node:
 @rule(*MOMENTS, Scalar("weight_norm"), Scalar("adam_norm"), Scalar("trust_ratio"))
 def lamb(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    eps: Value = 1e-6,
-    weight_decay: Value = 0,
-    clamp_value: Value = 10,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: NotNegative = 1e-6,
+    weight_decay: NotNegative = 0,
+    clamp_value: Annotated[Value, Range("a number that is not negative", 0, excludes=())] = 10,
     adam: Value = False,
     debias: Value = False,
 ) -> None:
@@ -37,19 +40,19 @@ def lamb(
     x.param -= rate * where(adam, 1, x.trust_ratio) * update
 
 
-@rule(*MOMENTS)
+@rule(*MOMENTS, refuses={"amsgrad=True: FusedLAMB has no AMSGrad variant": lambda g: g["amsgrad"]})
 def fusedlamb(
     x: Operands,
-    lr: Value = 1e-3,
+    lr: NotNegative = 1e-3,
     bias_correction: Value = True,
-    betas: Pair = (0.9, 0.999),
-    eps: Value = 1e-6,
-    weight_decay: Value = 0.01,
+    betas: Betas = (0.9, 0.999),
+    eps: NotNegative = 1e-6,
+    weight_decay: NotNegative = 0.01,
     amsgrad: Value = False,
     adam_w_mode: Value = True,
     grad_averaging: Value = True,
     set_grad_none: Value = True,
-    max_grad_norm: Value = 1.0,
+    max_grad_norm: Limit = 1.0,
     use_nvlamb: Value = False,
 ) -> None:
     """LAMB (arXiv:1904.00962), as `apex.optimizers.FusedLAMB`.
@@ -71,10 +74,10 @@ def fusedlamb(
 @rule("exp_avg", Scalar("exp_avg_sq"), Scalar("max_exp_avg_sq", when="amsgrad"))
 def novograd(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.95, 0),
-    eps: Value = 1e-8,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.95, 0),
+    eps: NotNegative = 1e-8,
+    weight_decay: NotNegative = 0,
     grad_averaging: Value = False,
     amsgrad: Value = False,
 ) -> None:
@@ -86,17 +89,18 @@ def novograd(
     x.param -= lr * x.exp_avg
 
 
-@rule("exp_avg_grad", "approx_hessian", "update")
+# The Hessian is a growing sum of small differences between the other two.
+@rule(*(Slot(key, wide=True) for key in ("exp_avg_grad", "approx_hessian", "update")))
 def apollo(
     x: Operands,
-    lr: Value = 1e-2,
-    beta: Value = 0.9,
-    eps: Value = 1e-4,
-    warmup: Value = 0,
-    init_lr: Value = 0.01,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-2,
+    beta: Decay = 0.9,
+    eps: NotNegative = 1e-4,
+    warmup: NotNegative = 0,
+    init_lr: NotNegative = 0.01,
+    weight_decay: NotNegative = 0,
     *,
-    base_lr: Value | None = None,
+    base_lr: Annotated[Value | None, NOT_NEGATIVE] = None,
 ) -> None:
     """Apollo (arXiv:2009.13586): a quasi-Newton step with a diagonal Hessian B.
 

@@ -1,26 +1,32 @@
 """SGD, and the rules that change its momentum."""
 
-from functools import cache
+from typing import Literal
 
-from .definition import Operands, Rule, Slot, rule
+from .definition import Operands, Slot, rule
 from .language import Value, mix, where
 from .parts import damped, decay, oriented, penalised
-from .trace import ABSENT
+from .ranges import Finite, NotNegative, Positive
 
 _BUFFER = Slot("momentum_buffer", when="momentum")
+_NESTEROV = {
+    "Nesterov momentum requires a momentum and zero dampening": lambda g: (
+        g["nesterov"] and (not g["momentum"] or g["dampening"])
+    )
+}
 
 
 @rule(
     _BUFFER,
     counts=("momentum", "dampening"),
+    refuses=_NESTEROV,
     sparse=lambda group: not (group["momentum"] or group["weight_decay"]),
 )
 def sgd(
     x: Operands,
-    lr: Value = 1e-3,
-    momentum: Value = 0,
-    dampening: Value = 0,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    momentum: NotNegative = 0,
+    dampening: Finite = 0,
+    weight_decay: NotNegative = 0,
     nesterov: Value = False,
     *,
     maximize: Value = False,
@@ -32,13 +38,13 @@ def sgd(
     x.param -= lr * where(momentum, direction, grad)
 
 
-@rule(_BUFFER, counts=("momentum", "dampening"))
+@rule(_BUFFER, counts=("momentum", "dampening"), refuses=_NESTEROV)
 def sgdw(
     x: Operands,
-    lr: Value = 1e-3,
-    momentum: Value = 0.0,
-    dampening: Value = 0.0,
-    weight_decay: Value = 0.0,
+    lr: NotNegative = 1e-3,
+    momentum: NotNegative = 0.0,
+    dampening: Finite = 0.0,
+    weight_decay: NotNegative = 0.0,
     nesterov: Value = False,
 ) -> None:
     """SGD with decoupled weight decay (arXiv:1711.05101).
@@ -52,11 +58,11 @@ def sgdw(
 @rule("momentum_buffer", counts=False)
 def qhm(
     x: Operands,
-    lr: Value = 1e-3,
-    momentum: Value = 0.0,
-    nu: Value = 0.7,
-    weight_decay: Value = 0.0,
-    weight_decay_type: str = "grad",
+    lr: NotNegative = 1e-3,
+    momentum: NotNegative = 0.0,
+    nu: Finite = 0.7,
+    weight_decay: NotNegative = 0.0,
+    weight_decay_type: Literal["grad", "direct"] = "grad",
 ) -> None:
     """Quasi-hyperbolic momentum (arXiv:1810.06801): a mix of the momentum and the gradient."""
     grad = decay(x, x.grad, weight_decay, lr, weight_decay_type == "direct")
@@ -70,12 +76,12 @@ def qhm(
 )
 def pid(
     x: Operands,
-    lr: Value = 1e-3,
-    momentum: Value = 0.0,
-    dampening: Value = 0,
-    weight_decay: Value = 0.0,
-    integral: Value = 5.0,
-    derivative: Value = 10.0,
+    lr: NotNegative = 1e-3,
+    momentum: NotNegative = 0.0,
+    dampening: Finite = 0,
+    weight_decay: NotNegative = 0.0,
+    integral: NotNegative = 5.0,
+    derivative: NotNegative = 10.0,
 ) -> None:
     """PID ("A PID Controller Approach for Stochastic Optimization of Deep Networks").
 
@@ -89,43 +95,17 @@ def pid(
     x.param -= lr * where(momentum, grad + integral * x.i_buffer + derivative * x.d_buffer, grad)
 
 
-@rule(Slot("momentum_buffer", start="param"), counts=False)
+@rule(Slot("momentum_buffer", start="param", wide=True), counts=False)
 def accsgd(
     x: Operands,
-    lr: Value = 1e-3,
-    kappa: Value = 1000.0,
-    xi: Value = 10.0,
-    small_const: Value = 0.7,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    kappa: Positive = 1000.0,
+    xi: NotNegative = 10.0,
+    small_const: Positive = 0.7,
+    weight_decay: NotNegative = 0,
 ) -> None:
     """Accelerated SGD (arXiv:1803.05591): a short step, mixed with an average of long ones."""
     grad = penalised(x.grad, x.param, weight_decay)
     beta = small_const * small_const * xi / kappa
     x.momentum_buffer = mix(x.param - lr * kappa / small_const * grad, x.momentum_buffer, beta)
     x.param = mix(x.param - lr * grad, x.momentum_buffer, small_const / (small_const + beta))
-
-
-@cache
-def aggmo_with(buffers: int) -> Rule:
-    """AggMo for at most `buffers` betas."""
-    slots = [Slot("momentum_buffer", item=("betas", index)) for index in range(buffers)]
-
-    @rule(*slots, counts=False, remake=(aggmo_with, (buffers,)))
-    def aggmo(
-        x: Operands,
-        lr: Value = 1e-3,
-        betas: tuple[Value, ...] = (0.0, 0.9, 0.99),
-        weight_decay: Value = 0,
-    ) -> None:
-        """Aggregated momentum (arXiv:1804.00325): the mean of one momentum for each beta."""
-        grad = penalised(x.grad, x.param, weight_decay)
-        rate = lr / sum(where(beta != ABSENT, 1, 0) for beta in betas)
-        for slot, beta in zip(slots, betas, strict=True):
-            velocity = beta * getattr(x, slot.name) + grad
-            setattr(x, slot.name, velocity)
-            x.param = where(beta != ABSENT, x.param - rate * velocity, x.param)
-
-    return aggmo
-
-
-aggmo = aggmo_with(4)

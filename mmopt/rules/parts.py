@@ -3,8 +3,8 @@
 from .definition import Operands, Slot
 from .language import Node, Pair, Value, as_node, maximum, mix, sqrt, where
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-PEAK = Slot("max_exp_avg_sq", when="amsgrad")
+MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq", positive=True))
+PEAK = Slot("max_exp_avg_sq", when="amsgrad", positive=True)
 
 
 def oriented(grad: Value, maximize: Value) -> Node:

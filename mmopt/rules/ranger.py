@@ -1,5 +1,7 @@
 """The Rangers (Less Wright): an Adam variant with Lookahead (arXiv:1907.08610) built in."""
 
+from typing import Annotated, Literal
+
 from .adam import QH_STATE, qhadam
 from .definition import Operands, Slot, rule
 from .language import Pair, Value, divides, exp, log, mix, sqrt, where
@@ -14,8 +16,17 @@ from .parts import (
     rectifier,
     update_moments,
 )
+from .ranges import (
+    FINITE,
+    Betas,
+    Count,
+    Finite,
+    Fraction,
+    NotNegative,
+    Positive,
+)
 
-_SLOW = Slot("slow_buffer", start="param")
+_SLOW = Slot("slow_buffer", start="param", wide=True)
 
 
 def _look_ahead(x: Operands, k: Value, alpha: Value) -> None:
@@ -27,13 +38,13 @@ def _look_ahead(x: Operands, k: Value, alpha: Value) -> None:
 @rule(*MOMENTS, _SLOW, extras={"step_counter": 0})
 def ranger(
     x: Operands,
-    lr: Value = 1e-3,
-    alpha: Value = 0.5,
-    k: Value = 6,
-    N_sma_threshhold: Value = 5,
-    betas: Pair = (0.95, 0.999),
-    eps: Value = 1e-5,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    alpha: Fraction = 0.5,
+    k: Count = 6,
+    N_sma_threshhold: Finite = 5,
+    betas: Betas = (0.95, 0.999),
+    eps: NotNegative = 1e-5,
+    weight_decay: NotNegative = 0,
 ) -> None:
     """RAdam (arXiv:1908.03265) with Lookahead (arXiv:1907.08610)."""
     update_moments(x, x.grad, betas)
@@ -47,14 +58,14 @@ def ranger(
 @rule(*QH_STATE, _SLOW)
 def rangerqh(
     x: Operands,
-    lr: Value = 1e-3,
-    betas: Pair = (0.9, 0.999),
-    nus: Pair = (0.7, 1.0),
-    weight_decay: Value = 0.0,
-    k: Value = 6,
-    alpha: Value = 0.5,
+    lr: NotNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    nus: Annotated[Pair, FINITE] = (0.7, 1.0),
+    weight_decay: NotNegative = 0.0,
+    k: Count = 6,
+    alpha: Fraction = 0.5,
     decouple_weight_decay: Value = False,
-    eps: Value = 1e-8,
+    eps: NotNegative = 1e-8,
 ) -> None:
     """Quasi-hyperbolic Adam (arXiv:1810.06801) with Lookahead (arXiv:1907.08610)."""
     # torch_optimizer starts the slow weights after the first decay.
@@ -66,17 +77,17 @@ def rangerqh(
 @rule(*MOMENTS, PEAK, _SLOW, extras={"step_counter": 0})
 def rangerva(
     x: Operands,
-    lr: Value = 1e-3,
-    alpha: Value = 0.5,
-    k: Value = 6,
-    n_sma_threshhold: Value = 5,
-    betas: Pair = (0.95, 0.999),
-    eps: Value = 1e-5,
-    weight_decay: Value = 0,
+    lr: NotNegative = 1e-3,
+    alpha: Fraction = 0.5,
+    k: Count = 6,
+    n_sma_threshhold: Finite = 5,
+    betas: Betas = (0.95, 0.999),
+    eps: NotNegative = 1e-5,
+    weight_decay: NotNegative = 0,
     amsgrad: Value = True,
     transformer: str = "softplus",
-    smooth: Value = 50,
-    grad_transformer: str = "square",
+    smooth: Positive = 50,
+    grad_transformer: Literal["square", "abs"] = "square",
 ) -> None:
     """Adam with a softplus in place of `eps`, and Lookahead (arXiv:1907.08610).
 

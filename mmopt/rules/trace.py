@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from .definition import Operands, Rule
-from .language import CONDITIONS, Node, as_node, where
-
-ABSENT = -1.0
-"""What a formula reads for an item beyond the end of a tuple option, or for None."""
+from .definition import Rule
+from .language import CONDITIONS, Node, in_order, where
+from .ranges import ABSENT, UpTo
+from .symbolic import agrees_on_plain_values, plain_values, run_formula
 
 
 class Option(NamedTuple):
@@ -36,6 +34,7 @@ class Program:
     sums: tuple[Node, ...]
     param: Node | None
     grad: Node | None
+    """None unless the rule `stores_grad`: to any other, `x.grad` is a local variable."""
     slots: tuple[Node, ...]
 
     @property
@@ -54,21 +53,6 @@ class Program:
         return any(node.op == "scalar" and node.value == index for node in nodes)
 
 
-def in_order(roots: Iterable[Node]) -> list[Node]:
-    """Every node that `roots` depend on, each after its arguments."""
-    seen: dict[Node, None] = {}
-
-    def visit(node: Node) -> None:
-        if node not in seen:
-            for arg in node.args:
-                visit(arg)
-            seen[node] = None
-
-    for root in roots:
-        visit(root)
-    return list(seen)
-
-
 class _Choice:
     """A string option, which a formula can only compare."""
 
@@ -81,7 +65,10 @@ class _Choice:
     def __ne__(self, choice: Any) -> Any:
         return self._tracer.read(Option(self._key, choice=choice)) == 0
 
-    __hash__ = object.__hash__
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"a rule can only compare the string {self._key}, with == or !=")
+
+    __hash__ = __str__ = __bool__
 
 
 class _Tracer:
@@ -102,13 +89,19 @@ class _Tracer:
             return Node("lr")
         if isinstance(default, str):
             return _Choice(self, key)
-        if isinstance(default, tuple):
-            items = sum(slot.item is not None and slot.item[0] == key for slot in rule.slots)
-            missing = ABSENT if items else None
-            return tuple(
-                self.read(Option(key, i, missing=missing)) for i in range(items or len(default))
-            )
-        return self.read(Option(key, missing=ABSENT if default is None else None))
+        if isinstance(default, tuple | list):
+            most = rule.annotation(key, UpTo)
+            items, missing = (most.items, ABSENT) if most else (len(default), None)
+            return tuple(self.read(Option(key, i, missing=missing)) for i in range(items))
+        return self.read(Option(key))
+
+    def leaves(self, plain: dict[str, Any]) -> dict[tuple[str, float], float]:
+        """The values of the leaves that stand for these options."""
+        found: dict[tuple[str, float], float] = {("lr", 0): plain["lr"]} if "lr" in plain else {}
+        for index, (key, _, choice, _) in enumerate(self.options):
+            if key in plain:
+                found["option", index] = plain[key] if choice is None else plain[key] == choice
+        return found
 
     def uniform(self, node: Node) -> Node:
         if not node.uniform:
@@ -144,22 +137,22 @@ def trace(rule: Rule) -> Program:
     if rule.whole:
         return Program((), (), (), (), Node("param"), None, ())
     tracer = _Tracer()
-    inputs = {name: Node(name) for name in ("param", "grad", "step")}
-    inputs["grad_norm"] = Node("norm")
-    inputs |= {slot.name: Node("slot", value=i) for i, slot in enumerate(rule.slots)}
-    inputs |= {slot.name: Node("scalar", value=i) for i, slot in enumerate(rule.scalars)}
-    x = Operands(**inputs)
-    rule.formula(x, **{key: tracer.symbol(rule, key, value) for key, value in rule.options.items()})
+    symbols = {key: tracer.symbol(rule, key, default) for key, default in rule.options.items()}
+    results = run_formula(rule, symbols)
+    for plain in plain_values(rule):
+        if not agrees_on_plain_values(rule, results, symbols | plain, tracer.leaves(plain)):
+            raise TypeError(
+                f"rule {rule.name} computes one thing on symbols and another when given {plain}. "
+                "It must not depend on `is`, `isinstance`, `in`, random numbers or Python state: "
+                "choose with where(condition, a, b)"
+            )
+    if rule.counts is False and any(node.op == "step" for node in in_order(results.values())):
+        raise TypeError(f"rule {rule.name} reads x.step, so it cannot have counts=False")
 
-    results = {name: as_node(value) for name, value in vars(x).items()}
-    if undeclared := sorted(results.keys() - inputs.keys()):
-        raise TypeError(f"rule {rule.name} assigns to {undeclared}: declare them in @rule(...)")
-    param, grad = (
-        None if results[name] is inputs[name] else tracer.element(results[name])
-        for name in ("param", "grad")
-    )
-    slots = tuple(tracer.element(results[slot.name]) for slot in rule.slots)
-    scalars = tuple(tracer.uniform(results[slot.name]) for slot in rule.scalars)
+    param = None if results["param"].op == "param" else tracer.element(results["param"])
+    grad = tracer.element(results["grad"]) if rule.stores_grad else None
+    slots = tuple(tracer.element(results[slot.key]) for slot in rule.slots)
+    scalars = tuple(tracer.uniform(results[slot.key]) for slot in rule.scalars)
     return Program(
         tuple(tracer.options), tuple(tracer.coefs), scalars, tuple(tracer.sums), param, grad, slots
     )

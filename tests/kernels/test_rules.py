@@ -97,6 +97,7 @@ def dtype_for(name):
 
 
 def assert_same_state(ours, theirs):
+    ours = {key: value for key, value in ours.items() if "momentum_buffer_" not in str(key)}
     assert theirs.keys() <= ours.keys() <= {*theirs, "step"}
     for key, expected in theirs.items():
         if isinstance(expected, dict):

@@ -89,7 +89,7 @@ def run_whole(rule: Rule, member: Member, piece: Piece, grad: Tensor, group: Gro
     if member.writable is not True:
         param = param.clone()
     steps, rate, count = numbers
-    keys = [path[0] if path else "_absent" for path in member.record.paths[: len(slots)]]
+    keys = [path or "_absent" for path in member.record.paths[: len(slots)]]
     x = Operands(param=param, grad=grad, step=count, group=group, rate=rate)
     (named := vars(x)).update(zip(keys, slots, strict=True))
     lr, *options = map(group.__getitem__, rule.options)

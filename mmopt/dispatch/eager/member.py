@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...plan.layout import Noise
-from ...plan.state import join_master, lookup
+from ...plan.state import join_master
 from ...plan.survey import Record
 from ...plan.tensors import NARROW, is_sharded, local, working_dtype
 from .pieces import Piece
@@ -51,7 +51,7 @@ class Member:
     ) -> None:
         self.record, self.owner, self.entries = record, param, entries
         self.trainable = grad is not None or param.requires_grad
-        found = [lookup(entries, path) for path in record.paths]
+        found = [entries.get(path or "") for path in record.paths]
         self.slots: list[Tensor | None] = found[:slots]
         self.scalars: list[Tensor | None] = found[slots:]
         """The count, then the rule's own."""

@@ -1,17 +1,20 @@
 """Adafactor."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..definition import Group, Operands, Scalar, Slot, rule
+from ..ranges import DECAY, FINITE, LIMIT, NOT_NEGATIVE
 from .parts import Number, add_scaled
 
 
 def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
     slots = [] if group["beta1"] is None else [Slot("exp_avg")]
     if len(shape) < 2:
-        return [*slots, Slot("exp_avg_sq")]
+        return [*slots, Slot("exp_avg_sq", positive=True)]
     rows, columns = shape[:-1], shape[:-2] + shape[-1:]
     return [*slots, Slot("exp_avg_sq_row", shape=rows), Slot("exp_avg_sq_col", shape=columns)]
 
@@ -26,15 +29,23 @@ def _at_least(value: Number, floor: float) -> Number:
     return value.clamp(min=floor) if isinstance(value, Tensor) else max(value, floor)
 
 
-@rule(Scalar("RMS"), whole=_slots)
+@rule(
+    Scalar("RMS"),
+    whole=_slots,
+    refuses={
+        "lr must be given when relative_step is False": lambda g: (
+            g["lr"] is None and not g["relative_step"]
+        )
+    },
+)
 def adafactor(
     x: Operands,
-    lr: Number | None = None,
-    eps2: tuple[float, float] = (1e-30, 1e-3),
-    clip_threshold: float = 1.0,
-    decay_rate: float = -0.8,
-    beta1: float | None = None,
-    weight_decay: float = 0.0,
+    lr: Annotated[Number | None, NOT_NEGATIVE] = None,
+    eps2: Annotated[tuple[float, float], NOT_NEGATIVE] = (1e-30, 1e-3),
+    clip_threshold: Annotated[float, LIMIT] = 1.0,
+    decay_rate: Annotated[float, FINITE] = -0.8,
+    beta1: Annotated[float | None, DECAY] = None,
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0.0,
     scale_parameter: bool = True,
     relative_step: bool = True,
     warmup_init: bool = False,

@@ -1,13 +1,14 @@
 """AdamP and SGDP (arXiv:2006.08217), which keep scale-invariant weights from growing."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
 from ..definition import Operands, Slot, rule
+from ..ranges import DECAY, FINITE, NOT_NEGATIVE
 from .parts import Number, add_scaled, update_moments
 
 
@@ -43,15 +44,15 @@ def _project(x: Operands, update: Tensor, delta: float, wd_ratio: float, eps: fl
     return wd_ratio if on_host else 1 + (by_row | by_layer).to(weight.dtype) * (wd_ratio - 1)
 
 
-@rule(whole=lambda shape, group: [Slot("exp_avg"), Slot("exp_avg_sq")])
+@rule(whole=lambda shape, group: [Slot("exp_avg"), Slot("exp_avg_sq", positive=True)])
 def adamp(
     x: Operands,
-    lr: Number = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    weight_decay: float = 0,
-    delta: float = 0.1,
-    wd_ratio: float = 0.1,
+    lr: Annotated[Number, NOT_NEGATIVE] = 1e-3,
+    betas: Annotated[tuple[float, float], DECAY] = (0.9, 0.999),
+    eps: Annotated[float, NOT_NEGATIVE] = 1e-8,
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0,
+    delta: Annotated[float, NOT_NEGATIVE] = 0.1,
+    wd_ratio: Annotated[float, NOT_NEGATIVE] = 0.1,
     nesterov: bool = False,
 ) -> None:
     """AdamP (arXiv:2006.08217): AdamW, less the part of a step that only lengthens a weight."""
@@ -66,16 +67,20 @@ def adamp(
     add_scaled(x.param, update, -lr * correction / (1 - betas[0] ** x.step))
 
 
-@rule(whole=lambda shape, group: [Slot("momentum")], counts=False)
+@rule(
+    whole=lambda shape, group: [Slot("momentum")],
+    counts=False,
+    refuses={"momentum must not be 1": lambda g: g["weight_decay"] and g["momentum"] == 1},
+)
 def sgdp(
     x: Operands,
-    lr: Number = 1e-3,
-    momentum: float = 0,
-    dampening: float = 0,
-    eps: float = 1e-8,
-    weight_decay: float = 0,
-    delta: float = 0.1,
-    wd_ratio: float = 0.1,
+    lr: Annotated[Number, NOT_NEGATIVE] = 1e-3,
+    momentum: Annotated[float, NOT_NEGATIVE] = 0,
+    dampening: Annotated[float, FINITE] = 0,
+    eps: Annotated[float, NOT_NEGATIVE] = 1e-8,
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0,
+    delta: Annotated[float, NOT_NEGATIVE] = 0.1,
+    wd_ratio: Annotated[float, NOT_NEGATIVE] = 0.1,
     nesterov: bool = False,
 ) -> None:
     """SGDP (arXiv:2006.08217): SGD, less the part of a step that only lengthens a weight.

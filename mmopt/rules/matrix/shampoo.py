@@ -1,9 +1,12 @@
 """Shampoo."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
 from ..definition import Group, Operands, Slot, rule
+from ..ranges import COUNT, NOT_NEGATIVE
 from .parts import Number, add_scaled
 
 
@@ -27,11 +30,11 @@ def _power(matrix: Tensor, exponent: float, least: float) -> Tensor:
 @rule(whole=_slots, waits=True)
 def shampoo(
     x: Operands,
-    lr: Number = 1e-1,
-    momentum: float = 0.0,
-    weight_decay: float = 0.0,
-    epsilon: float = 1e-4,
-    update_freq: int = 1,
+    lr: Annotated[Number, NOT_NEGATIVE] = 1e-1,
+    momentum: Annotated[float, NOT_NEGATIVE] = 0.0,
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0.0,
+    epsilon: Annotated[float, NOT_NEGATIVE] = 1e-4,
+    update_freq: Annotated[int, COUNT] = 1,
 ) -> None:
     """Shampoo (arXiv:1802.09568): a full-matrix preconditioner along each axis.
 

@@ -1,8 +1,11 @@
 """SWATS."""
 
+from typing import Annotated
+
 import torch
 
 from ..definition import Group, Operands, Slot, rule
+from ..ranges import DECAY, NOT_NEGATIVE
 from .parts import Number, add_scaled, update_moments
 
 _HOLDS_COPY = -torch.inf
@@ -12,8 +15,8 @@ _HOLDS_COPY = -torch.inf
 def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
     return [
         Slot("exp_avg"),
-        Slot("exp_avg_sq"),
-        Slot("max_exp_avg_sq", when="amsgrad"),
+        Slot("exp_avg_sq", positive=True),
+        Slot("max_exp_avg_sq", when="amsgrad", positive=True),
         Slot("exp_avg2", shape=(1,)),
         Slot("momentum_buffer", deferred=True),
     ]
@@ -40,10 +43,10 @@ def _sgd_phase(x: Operands, grad: torch.Tensor, lr: Number, beta: float, nestero
 @rule(whole=_slots, waits=True, extras={"phase": "ADAM"})
 def swats(
     x: Operands,
-    lr: Number = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-3,
-    weight_decay: float = 0,
+    lr: Annotated[Number, NOT_NEGATIVE] = 1e-3,
+    betas: Annotated[tuple[float, float], DECAY] = (0.9, 0.999),
+    eps: Annotated[float, NOT_NEGATIVE] = 1e-3,
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0,
     amsgrad: bool = False,
     nesterov: bool = False,
 ) -> None:

@@ -1,0 +1,115 @@
+"""Calls a formula on symbols, and refuses one whose Python does not mean what its graph says."""
+
+import math
+import operator
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from .definition import Operands, Rule
+from .language import Node, as_node, as_number, in_order
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "abs", "lt", "le", "eq", "ne")},
+    **{op: getattr(math, op) for op in ("pow", "sqrt", "exp", "log", "floor")},
+    "div": operator.truediv,
+    "and": min,
+    "or": max,
+    "max": max,
+    "min": min,
+    "sign": lambda a: (a > 0) - (a < 0),
+    "where": lambda condition, a, b: a if condition else b,
+    "total": lambda a: 3 * a,
+}
+
+
+def run_formula(rule: Rule, options: Mapping[str, Any]) -> dict[str, Node]:
+    """What the formula leaves in `param`, `grad` and each state key: a leaf, if it is unchanged."""
+    assigned: set[Node] = set()
+
+    class Recording(Operands):
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in ("step", "grad_norm"):
+                raise TypeError(f"rule {rule.name} assigns to x.{name}, which mmopt keeps for it")
+            if name not in vars(self):
+                raise TypeError(f"rule {rule.name} assigns to x.{name}: declare it in @rule(...)")
+            assigned.add(value := as_node(value))
+            super().__setattr__(name, as_number(value))
+
+    def is_lost(edit: Node) -> bool:
+        return edit not in assigned and (not edit.edits or any(map(is_lost, edit.edits)))
+
+    inputs = {name: Node(name) for name in ("param", "grad")}
+    inputs |= {slot.key: Node("slot", value=i) for i, slot in enumerate(rule.slots)}
+    inputs |= {slot.key: Node("scalar", value=i) for i, slot in enumerate(rule.scalars)}
+    x = Recording(**inputs, step=Node("step"), grad_norm=Node("norm"))
+    try:
+        returned = rule.formula(x, **options)
+    except AttributeError as error:
+        raise TypeError(
+            f"rule {rule.name}: {error}. A rule has the state that @rule(...) declares, and uses "
+            "the functions of mmopt.rules in place of a tensor's methods"
+        ) from error
+    if returned is not None:
+        raise TypeError(f"rule {rule.name} returns a value: assign the new weight to x.param")
+    results: dict[str, Node] = {name: getattr(x, name) for name in inputs}
+    for name, value in results.items():
+        if name != "grad" and any(map(is_lost, value.edits)):
+            raise TypeError(
+                f"rule {rule.name} changes x.{name} in place through another name, which stores "
+                f"nothing: write `x.{name} += ...` to store it, or `a = a + ...` not to"
+            )
+    return results
+
+
+def _sample(results: Mapping[str, Node], leaf: Callable[[Node], float]) -> list[float]:
+    values: dict[Node, float] = {}
+    for node in in_order(results.values()):
+        if not node.args:
+            values[node] = node.value if node.op == "const" else leaf(node)
+            continue
+        try:
+            values[node] = float(_ARITHMETIC[node.op](*map(values.get, node.args)))
+        except (ArithmeticError, ValueError):
+            values[node] = math.nan
+    return [values[node] for node in results.values()]
+
+
+def _leaves(step: int, fixed: Mapping[tuple[str, float], float]) -> Callable[[Node], float]:
+    """Arbitrary values, but for the `fixed` ones, by a leaf's operation and index."""
+    drawn, source = {("step", 0): step, **fixed}, random.Random(step)
+    return lambda node: drawn.setdefault((node.op, node.value), source.uniform(0.1, 0.9))
+
+
+def plain_values(rule: Rule) -> Iterator[dict[str, Any]]:
+    """Options to give a formula as they are: each alone, and then all flags together."""
+    flags = [key for key, default in rule.options.items() if isinstance(default, bool)]
+    for key, default in rule.options.items():
+        if key in flags:
+            yield {key: not default}
+        if isinstance(default, int | float | str):
+            yield {key: default if isinstance(default, bool | str) else float(default)}
+    yield from (dict.fromkeys(flags, value) for value in (False, True))
+
+
+def agrees_on_plain_values(
+    rule: Rule,
+    results: Mapping[str, Node],
+    options: Mapping[str, Any],
+    fixed: Mapping[tuple[str, float], float],
+) -> bool:
+    """Whether `options`, of which some are plain, give the same as the symbols' `results`.
+
+    Python answers `is`, `isinstance` and `in {...}` without asking a symbol, so only a second call
+    can show that a formula took a branch on one.
+    """
+    try:
+        plain = run_formula(rule, options)
+    except (ArithmeticError, TypeError):  # Python's numbers refuse some of what a graph allows
+        return True
+    for step in (1, 6, 100_000):
+        leaf = _leaves(step, fixed)
+        for a, b in zip(_sample(results, leaf), _sample(plain, leaf), strict=True):
+            if math.isfinite(a + b) and not math.isclose(a, b, abs_tol=1e-12):
+                return False
+    return True
