@@ -39,6 +39,7 @@ from .optim.registry import available, create, get
 from .optim.single import RuleOptimizer
 from .population.optimizer import MultiModelOptimizer
 from .population.scheduler import MultiModelScheduler
+from .population.stack.module import Stack
 
 __version__ = "0.1.0"
 
@@ -76,6 +77,7 @@ __all__ = [
     "RangerVA",
     "RuleOptimizer",
     "Shampoo",
+    "Stack",
     "Yogi",
     "available",
     "backends",

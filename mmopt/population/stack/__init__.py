@@ -1,0 +1,1 @@
+"""A population in one forward and backward pass."""

@@ -1,0 +1,193 @@
+"""Corresponding tensors of all members, stored as the rows of one."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_BASE: Any = torch._C.TensorBase
+own_grad = _BASE.grad.__get__
+"""A parameter's gradient, without what a batched pass may have left in its column."""
+set_own_grad = _BASE.grad.__set__
+
+
+def stacked_like(example: Tensor, count: int) -> Tensor:
+    """Room for `count` dense tensors in the example's memory format, one after another."""
+    strides = torch.empty_like(example, device="meta").stride()
+    return example.new_empty_strided((count, *example.shape), (example.numel(), *strides))
+
+
+def rows_of(stacked: Tensor) -> list[Tensor]:
+    """Aliases of the rows. Each has a storage of its own, so that saving it writes one row."""
+    storage, shape, strides = stacked.untyped_storage(), stacked.shape[1:], stacked.stride()[1:]
+    size = stacked.nbytes // len(stacked)
+    return [
+        stacked.new_empty(0).set_(storage[row * size : (row + 1) * size], 0, shape, strides)
+        for row in range(len(stacked))
+    ]
+
+
+class Column:
+    """`stacked` holds the members' values, and is the leaf that a batched pass differentiates.
+
+    A member's gradient is its own plus its row of `stacked.grad`. The rows are handed out only
+    when somebody looks at a member's `.grad`, so a backward pass does nothing per member.
+    """
+
+    def __init__(self, members: Sequence[Tensor]) -> None:
+        self.members = list(members)
+        self.are_parameters = isinstance(members[0], nn.Parameter)
+        for member in members:
+            if isinstance(member, StackedParameter):
+                member.column.dissolve()
+        with torch.inference_mode(False), torch.no_grad():
+            self.stacked = stacked_like(members[0], len(members))
+            for member, row in zip(members, rows_of(self.stacked), strict=True):
+                member.data = row.copy_(member)
+        self.addresses = [member.data_ptr() for member in members]
+        self.is_dissolved = False
+        self.needs_members = True
+        """Whether autograd has to reach each member. True too while that is not known."""
+        self.was_asked_for: bool | None = None
+        """Whether a backward pass named the members, as `autograd.grad` does; None before any."""
+        if self.are_parameters:
+            for member in members:
+                member.__class__ = StackedParameter
+                vars(member)["column"] = self
+
+    def is_intact(self) -> bool:
+        return not self.is_dissolved and self.addresses == list(map(Tensor.data_ptr, self.members))
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        return list(map(id, tensors)) == list(map(id, self.members)) and self.is_intact()
+
+    def operand(self, reach_members: bool) -> Tensor:
+        """The stacked values, joined to the autograd graph."""
+        if self.needs_members:
+            trains = [member.requires_grad for member in self.members]
+            self.stacked.requires_grad_(any(trains))
+            self.needs_members = any(trains) and (
+                not all(trains) or bool(self.was_asked_for) or any(map(_has_hooks, self.members))
+            )
+        reach_members |= self.needs_members
+        gathers = reach_members or self.was_asked_for is None
+        if gathers and self.stacked.requires_grad and torch.is_grad_enabled():
+            return _Gather.apply(self, reach_members, self.stacked, *self.members)
+        return self.stacked
+
+    def hand_out_gradients(self) -> None:
+        _hand_out(self.members, self.stacked)
+
+    def dissolve(self) -> None:
+        """Makes the members ordinary again, each in memory of its own."""
+        if self.is_dissolved:
+            return
+        self.is_dissolved = True
+        self.hand_out_gradients()
+        with torch.inference_mode(False):
+            if self.are_parameters and (
+                self.stacked.is_floating_point() or self.stacked.is_complex()
+            ):
+                # A graph that was built earlier may yet be differentiated.
+                self.stacked.requires_grad_()
+                self.stacked.register_post_accumulate_grad_hook(partial(_hand_out, self.members))
+            for member, address in zip(self.members, self.addresses, strict=True):
+                if isinstance(member, StackedParameter):
+                    member.__class__ = nn.Parameter  # type: ignore[assignment]
+                    del vars(member)["column"]
+                if member.data_ptr() == address:
+                    member.data = member.data.clone()
+
+
+def _has_hooks(param: Tensor) -> bool:
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
+def _hand_out(members: list[Tensor], stacked: Tensor) -> None:
+    if (grad := stacked.grad) is None:
+        return
+    stacked.grad = None
+    with torch.inference_mode(False), torch.set_grad_enabled(grad.requires_grad):
+        for member, row in zip(members, grad.unbind(), strict=True):
+            if (own := own_grad(member)) is None:
+                set_own_grad(member, row.to(member))
+            elif row.requires_grad or own.is_sparse:
+                set_own_grad(member, row.to(member) + own)
+            else:
+                own.add_(row.to(member))
+
+
+class _Gather(torch.autograd.Function):
+    """The stacked values as a function of both the leaf and the members; one gets the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, column: Column, to_members: bool, stacked: Tensor, *_: Tensor) -> Tensor:
+        ctx.column, ctx.to_members = column, to_members
+        return stacked.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        column, names_inputs = ctx.column, not torch.autograd._is_checkpoint_valid()
+        column.was_asked_for = column.was_asked_for or names_inputs
+        column.needs_members |= names_inputs
+        if names_inputs or ctx.to_members:
+            return None, None, None, *grad.unbind()
+        return None, None, grad, *[None] * len(column.members)
+
+
+class StackedParameter(nn.Parameter):
+    """A parameter that is a row of a column. Its copies and pickles are plain parameters."""
+
+    column: Column
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = nn.Parameter(self.data, self.requires_grad)
+        vars(plain).update({key: value for key, value in vars(self).items() if key != "column"})
+        return plain.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(nn.Parameter(self.data, self.requires_grad))
+
+    @property
+    def grad(self) -> Tensor | None:
+        self.column.hand_out_gradients()
+        return own_grad(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self.column.hand_out_gradients()
+        set_own_grad(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad  # type: ignore[assignment]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.column.needs_members = True
+        elif name == "data" and _placement(value) != _placement(self):
+            self.column.dissolve()
+        Tensor.__setattr__(self, name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:  # type: ignore[override]
+        self.requires_grad = requires_grad
+        return self
+
+    def register_hook(self, hook: Any) -> Any:
+        self.column.needs_members = True
+        return super().register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        self.column.needs_members = True
+        return super().register_post_accumulate_grad_hook(hook)
+
+
+def _placement(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -1,0 +1,547 @@
+"""A Stack against the same modules in a loop."""
+
+import copy
+import dataclasses
+import io
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import mmopt
+from mmopt.cli.tiny_gpt import TinyGPT
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+
+
+def flatten(_, x):
+    return x.view(len(x), -1)
+
+
+def cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True)),
+        *(nn.MaxPool2d(2), nn.Conv2d(4, 4, 3, padding="same", groups=2), nn.GroupNorm(2, 4)),
+        *(nn.AdaptiveAvgPool2d(2), Custom(flatten), nn.Linear(16, 2)),
+    )
+
+
+def tied_gpt():
+    model = TinyGPT(width=8, layers=1, heads=2)
+    model.head.weight = model.tokens.weight
+    return model
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+    return nn.Sequential(nn.Embedding(9, 4, padding_idx=1), layer, nn.Linear(4, 2))
+
+
+class Custom(nn.Module):
+    def __init__(self, run, **attributes):
+        super().__init__()
+        self.run = run
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.run(self, *args, **kwargs)
+
+
+def custom(run, **attributes):
+    """Each member gets a `net`, and copies of the attributes."""
+    return lambda: Custom(run, net=mlp(), **copy.deepcopy(attributes))
+
+
+def recurrent(kind):
+    return lambda: Custom(lambda m, x: m.cell(x)[0], cell=kind(4, 3))
+
+
+def count_calls(module, x):
+    module.calls += 1
+    return module.net(x) * module.calls
+
+
+def keep_outputs(module, x):
+    module.seen.append(module.net(x).detach())
+    return module.net(x) + sum(module.seen)
+
+
+def assign_average(module, x):
+    module.average = 0.5 * module.average + module.net(x).detach().mean(0)
+    return module.net(x) - module.average
+
+
+def decay_weight(module, x):
+    with torch.no_grad():
+        module.net[0].weight.mul_(0.5)
+    return module.net(x)
+
+
+def branch_after_norm(module, x):
+    y = module.net(module.norm(x))
+    return y if y.sum() > 0 else -y
+
+
+def listed_weight():
+    model = Custom(lambda m, x: functional.linear(x, m.weights[0]), net=nn.Linear(4, 2, bias=False))
+    model.weights = [model.net.weight]
+    return model
+
+
+def bound_method():
+    model = Custom(lambda m, x: m.call(x), net=mlp())
+    model.call = model.net.forward
+    return model
+
+
+def vectors(*lead):
+    return torch.randn(*lead, 5, 4)
+
+
+def images(*lead):
+    return torch.randn(*lead, 3, 2, 6, 6)
+
+
+def tokens(*lead):
+    return torch.randint(9, (*lead, 3, 6))
+
+
+BATCHED = {
+    "mlp": (mlp, vectors),
+    "one vector": (mlp, lambda *lead: torch.randn(*lead, 4)),
+    "cnn": (cnn, images),
+    "channels last": (lambda: cnn()[:7].to(memory_format=torch.channels_last), images),
+    "tied gpt": (tied_gpt, tokens),
+    "encoder": (encoder, tokens),
+    "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)), vectors),
+    "bound method": (bound_method, vectors),
+    "constant": (custom(lambda m, x: m.net(x) * m.scale, scale=torch.tensor([1.0, 2.0])), vectors),
+    "scalar": (custom(lambda m, x: m.net(x) * m.gain, gain=nn.Parameter(torch.ones(()))), vectors),
+    "unused": (custom(lambda m, x: m.net[0](x)), vectors),
+}
+LOOPED = {
+    "LSTM": (recurrent(nn.LSTM), vectors),
+    "GRU": (recurrent(nn.GRU), vectors),
+    "failed": (lambda: nn.Sequential(nn.BatchNorm1d(4, momentum=None), mlp()), vectors),
+    "RuntimeError": (custom(branch_after_norm, norm=nn.BatchNorm1d(4)), vectors),
+    "checkpointing": (custom(lambda m, x: checkpoint(m.net, x, use_reentrant=False)), vectors),
+    "changes an attribute": (custom(count_calls, calls=0), vectors),
+    "an attribute of": (custom(keep_outputs, seen=[]), vectors),
+    "assigns 'average'": (custom(assign_average, average=nn.Buffer(torch.zeros(2))), vectors),
+    "in place": (custom(decay_weight), vectors),
+    "'weights'": (listed_weight, vectors),
+    "max_norm": (lambda: nn.Embedding(9, 4, max_norm=1.0), tokens),
+}
+
+
+def twins(make, count=3):
+    """A stack, and a loop's copy of its members."""
+    models = [make() for _ in range(count)]
+    looped = nn.ModuleDict({str(row): model for row, model in enumerate(copy.deepcopy(models))})
+    return mmopt.Stack(models), looped
+
+
+def in_loop(looped, inputs, each=False):
+    models = enumerate(looped.values())
+    return torch.stack([model(inputs[row] if each else inputs) for row, model in models])
+
+
+def grads(module):
+    return {name: param.grad for name, param in module.named_parameters()}
+
+
+def check_pass(stack, looped, inputs, each=False, **tolerance):
+    """One forward and backward pass on both, which leaves their gradients in place."""
+    ours, theirs = (stack.each if each else stack)(inputs), in_loop(looped, inputs, each)
+    assert_close(ours, theirs, **tolerance)
+    direction = torch.randn_like(ours) / 8
+    ours.backward(direction)
+    theirs.backward(direction)
+    assert_close(grads(stack), grads(looped), **tolerance)
+    assert_close(stack.state_dict(), looped.state_dict(), **tolerance)
+
+
+def settled(make=mlp, inputs=vectors):
+    """Twins after their first pass, which takes another route than later ones."""
+    stack, looped = twins(make)
+    check_pass(stack, looped, inputs())
+    stack.zero_grad()
+    looped.zero_grad()
+    return stack, looped
+
+
+@pytest.mark.parametrize("each", [False, True])
+@pytest.mark.parametrize("kind", [*BATCHED, *LOOPED])
+def test_passes_match_the_loop(kind, each):
+    make, inputs = (BATCHED | LOOPED)[kind]
+    stack, looped = twins(make)
+    for training in (True, True, False):
+        check_pass(stack.train(training), looped.train(training), inputs(*[3] * each), each)
+        if kind in BATCHED:
+            assert stack.fallback is None
+        elif training:
+            assert kind in stack.fallback
+    batch = inputs()
+    with torch.inference_mode():
+        assert_close(stack(batch), in_loop(looped, batch))
+
+
+@pytest.mark.parametrize("kind", ["mlp", "cnn", "tied gpt", "encoder"])
+def test_autocast_gives_the_types_of_the_loop(kind):
+    make, inputs = BATCHED[kind]
+    stack, looped = twins(make)
+    batch = inputs()
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = stack(batch), in_loop(looped, batch)
+    assert stack.fallback is None
+    assert_close(ours, theirs, atol=2**-5, rtol=2**-6)
+    ours.sum().backward()
+    assert {param.grad.dtype for param in stack.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("kind", ["mlp", "cnn", "tied gpt", "encoder"])
+def test_a_nan_stays_in_its_member(kind):
+    make, inputs = BATCHED[kind]
+    stack, looped = twins(make)
+    for models in (stack, looped):
+        next(models["1"].parameters()).detach().fill_(torch.nan)
+    batch = inputs()
+    outputs = stack(batch)
+    outputs.sum().backward()
+    in_loop(looped, batch).sum().backward()
+    assert outputs[1].isnan().all()
+    for name in "02":
+        assert_close(grads(stack[name]), grads(looped[name]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mask", [(6, 6), (3, 1, 6, 6), (1, 2, 6, 6), (3, 1, 1, 6)])
+@pytest.mark.parametrize("each", [False, True])
+def test_attention_masks(mask, each):
+    def attend(module, x, mask):
+        return functional.scaled_dot_product_attention(module.net(x), x[..., :2], x, attn_mask=mask)
+
+    stack, looped = twins(custom(attend))
+    x, mask = torch.randn(*[3] * each, 3, 2, 6, 4), torch.randn(*[3] * each, *mask)
+    rows = [(x[row], mask[row]) if each else (x, mask) for row in range(3)]
+    expected = torch.stack([model(*row) for model, row in zip(looped.values(), rows, strict=True)])
+    assert_close((stack.each if each else stack)(x, mask=mask), expected)
+    assert stack.fallback is None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Dropout(), nn.Linear(4, 4)),
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.Dropout()),
+        lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.5),
+    ],
+)
+def test_dropout_differs_between_members(make):
+    model = make()
+    stack = mmopt.Stack([copy.deepcopy(model) for _ in range(2)])
+    assert not torch.equal(*stack(vectors()))
+    assert stack.fallback is None
+
+
+def test_an_index_out_of_range_does_not_read_another_member():
+    stack, _ = twins(lambda: nn.Embedding(4, 2))
+    for index in (4, -1):
+        with pytest.raises(IndexError):
+            stack.each(torch.tensor([[0], [index], [0]]))
+
+
+def test_lora_adapters_share_their_frozen_base():
+    from peft import LoraConfig, get_peft_model
+
+    base = mlp().requires_grad_(False)
+
+    def adapter():
+        shell = copy.deepcopy(base, {id(param): param for param in base.parameters()})
+        return get_peft_model(shell, LoraConfig(r=2, target_modules=["0"], init_lora_weights=False))
+
+    address = base[0].weight.data_ptr()
+    stack, looped = twins(adapter)
+    for _ in range(2):
+        check_pass(stack, looped, vectors())
+    assert stack.fallback is None
+    assert stack["2"].base_model.model[0].weight.data_ptr() == address
+
+
+def test_a_common_trunk_gets_the_sum_of_the_gradients():
+    trunk = nn.Linear(4, 4)
+    stack, looped = settled(lambda: nn.Sequential(trunk, mlp()))
+    check_pass(stack, looped, vectors(3), each=True)
+    assert stack.fallback is None
+    assert stack["0"][0].weight is stack["2"][0].weight is trunk.weight
+
+
+def test_a_common_batch_norm_is_updated_by_each_member():
+    trunk = nn.BatchNorm1d(4)
+    stack, _ = settled(lambda: nn.Sequential(trunk, mlp()))
+    assert "all of them hold" in stack.fallback
+    assert trunk.num_batches_tracked == 3
+
+
+def test_frozen_aliases_are_not_copied_and_partial_sharing_is_kept():
+    models = [mlp() for _ in range(3)]
+    for model in models:
+        model[0].weight = nn.Parameter(models[0][0].weight.detach(), requires_grad=False)
+    stack = mmopt.Stack(models)
+    assert stack.fallback is None
+    assert len({model[0].weight.data_ptr() for model in models}) == 1
+    models[1][2].bias = models[2][2].bias
+    assert "'2.bias' shares memory" in stack.fallback
+    check_pass(stack, copy.deepcopy(nn.ModuleDict(stack)), vectors())
+
+
+def halve(_module, _inputs, output):
+    return output / 2
+
+
+EDITS = {
+    "value": (lambda m: m[0].weight.detach().mul_(2), None),
+    "data": (lambda m: setattr(m[0].weight, "data", torch.ones(8, 4)), None),
+    "set_": (lambda m: m[0].bias.requires_grad_(False).set_(torch.ones(8)).requires_grad_(), None),
+    "parameter": (lambda m: setattr(m[2], "bias", nn.Parameter(torch.ones(2))), None),
+    "layer": (lambda m: m.__setitem__(2, copy.deepcopy(m[2]).requires_grad_(False)), None),
+    "assigned": (lambda m: m.load_state_dict(m.state_dict(), assign=True), None),
+    "frozen": (lambda m: m[0].requires_grad_(False), None),
+    "gradient hook": (lambda m: m[0].weight.register_hook(torch.neg), None),
+    "round trip": (lambda m: m.double().float(), None),
+    "mode": (lambda m: m[1].eval(), "mode"),
+    "attribute": (lambda m: setattr(m[1], "note", 1), "'1.note'"),
+    "forward": (lambda m: setattr(m[1], "forward", torch.sin), "'1.forward'"),
+    "hook": (lambda m: m[1].register_forward_hook(halve), "hook"),
+    "class": (lambda m: m.__setitem__(1, nn.ReLU()), "class"),
+    "no bias": (lambda m: setattr(m[2], "bias", None), "'2.bias' is"),
+    "longer": (lambda m: m.append(nn.ReLU()), "submodules"),
+    "shared memory": (lambda m: m.share_memory(), "shared memory"),
+}
+
+
+@pytest.mark.parametrize("name", "01")
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_one_member_is_noticed(edit, name):
+    change, reason = EDITS[edit]
+    stack, looped = settled()
+    change(stack[name])
+    change(looped[name])
+    for _ in range(2):
+        check_pass(stack, looped, vectors())
+    assert stack.fallback is None if reason is None else reason in stack.fallback
+
+
+def test_edits_inside_attributes_are_noticed_and_can_be_undone():
+    @dataclasses.dataclass
+    class Config:
+        gains: list
+
+    def run(module, x):
+        return module.net(x) * module.config.gains[0] + module.shift
+
+    stack, looped = settled(custom(run, config=Config([1.0]), shift=torch.zeros(1)))
+    for value, batches in ((2.0, False), (1.0, True)):
+        for models in (stack, looped):
+            models["2"].config.gains[0] = value
+        check_pass(stack, looped, vectors())
+        assert (stack.fallback is None) == batches
+    for models in (stack, looped):
+        models["1"].shift.add_(1)
+    check_pass(stack, looped, vectors())
+    assert "'shift'" in stack.fallback
+
+
+def test_batching_resumes_when_a_hook_goes_or_a_cache_is_full():
+    def run(module, x):
+        if module.table is None:
+            module.table = torch.arange(2.0)
+        return module.net(x) + module.table
+
+    stack, looped = twins(custom(run, table=None))
+    with stack["1"].register_forward_pre_hook(lambda *_: None):
+        assert "hook" in stack.fallback
+    for _ in range(3):
+        check_pass(stack, looped, vectors())
+    assert stack.fallback is None
+
+
+def test_any_history_of_gradients_matches_the_loop():
+    pair = settled()
+    actions = {
+        "together": lambda m, x: (m(x) if m is pair[0] else in_loop(m, x)).sum().backward(),
+        "alone": lambda m, x: m["1"](x).sum().backward(),
+        "clear": lambda m, x: m.zero_grad(),
+        "clear one": lambda m, x: m["2"].zero_grad(),
+        "zero": lambda m, x: m.zero_grad(set_to_none=False),
+        "assign": lambda m, x: setattr(m["0"][0].bias, "grad", x.flatten()[:8].clone()),
+        "clip": lambda m, x: nn.utils.clip_grad_norm_(m["1"].parameters(), 0.1),
+        "step": lambda m, x: torch.optim.SGD(m.parameters(), lr=1e-3).step(),
+        "freeze": lambda m, x: m["0"].requires_grad_(bool(x.sum() > 0)),
+        "restack": lambda m, x: setattr(m["1"][0].weight, "data", m["1"][0].weight.data.clone()),
+    }
+    chooser = random.Random(0)
+    for _ in range(60):
+        for name in chooser.choices(list(actions), [4] + [1] * 9, k=3):
+            batch = vectors()
+            for models in pair:
+                actions[name](models, batch)
+        assert_close(*map(grads, pair), atol=1e-4, rtol=1e-5)
+    assert_close(*(models.state_dict() for models in pair))
+
+
+def test_a_pass_made_before_members_change_still_reaches_them():
+    stack, looped = settled()
+    batch = vectors()
+    loss = stack(batch).sum()
+    removed = stack.remove("1")
+    assert len(stack(batch)) == 2
+    loss.backward()
+    in_loop(looped, batch).sum().backward()
+    assert_close(grads(removed), grads(looped["1"]))
+    assert_close(grads(stack["2"]), grads(looped["2"]))
+    assert type(removed[0].weight) is nn.Parameter
+
+
+def test_autograd_can_name_the_members_and_differentiate_twice():
+    stack, looped = twins(mlp)
+    for _ in range(2):
+        batch = vectors().requires_grad_()
+        found = []
+        for models, outputs in ((stack, stack(batch)), (looped, in_loop(looped, batch))):
+            (slope,) = torch.autograd.grad(outputs.sum(), batch, create_graph=True)
+            loss = slope.square().sum() + outputs.sum()
+            found.append(torch.autograd.grad(loss, list(models.parameters())))
+        assert_close(*found)
+
+
+def test_inside_transforms_and_checkpoints():
+    stack, looped = settled()
+    batch = vectors()
+    assert_close(*(torch.func.jacrev(f)(batch) for f in (stack, lambda x: in_loop(looped, x))))
+    checkpoint(stack, batch, use_reentrant=False).sum().backward()
+    in_loop(looped, batch).sum().backward()
+    assert_close(grads(stack), grads(looped))
+    zeros = {name: torch.zeros_like(param) for name, param in stack.named_parameters()}
+    assert not torch.func.functional_call(stack, zeros, batch).any()
+    check_pass(stack, looped, batch)
+    assert stack.fallback is None
+
+
+@dataclasses.dataclass
+class Result:
+    value: torch.Tensor
+    label: str
+
+
+@pytest.mark.parametrize("loops", [False, True])
+def test_structured_arguments_and_results(loops):
+    def run(module, pair, *, gain):
+        y = module.net(pair["x"]) * gain
+        return {"all": (y, None, 3), "record": Result(y.sum(), "sum"), "same": torch.ones(2)}
+
+    stack, looped = twins(custom(run))
+    stack["1"].train(not loops)
+    batch = vectors(3)
+    result, expected = stack.each({"x": batch}, gain=2), looped["2"]({"x": batch[2]}, gain=2)
+    assert (stack.fallback is not None) == loops
+    assert_close(result["all"][0][2], expected["all"][0])
+    assert_close(result["record"].value[2], expected["record"].value)
+    assert (*result["all"][1:], result["record"].label) == (None, 3, "sum")
+    assert result["same"].shape == (3, 2)
+
+
+def test_an_object_in_the_result_becomes_a_list():
+    stack, looped = twins(custom(lambda m, x: torch.distributions.Normal(m.net(x), 1.0, False)))
+    batch = vectors()
+    assert_close(stack(batch)[1].mean, looped["1"](batch).mean)
+    assert "Normal" in stack.fallback
+
+
+def saved(value):
+    torch.save(value, buffer := io.BytesIO())
+    buffer.seek(0)
+    return buffer
+
+
+def test_members_stay_ordinary():
+    models = [nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)) for _ in range(8)]
+    alone, weight = saved(models[3].state_dict()), models[3][0].weight
+    stack = mmopt.Stack(models)
+    assert stack["3"] is models[3]
+    assert stack["3"][0].weight is weight
+    assert len(saved(stack["3"].state_dict()).getvalue()) == len(alone.getvalue())
+    assert list(stack.state_dict()) == list(nn.ModuleDict(stack).state_dict())
+    for twin in (copy.deepcopy(stack["3"]), torch.load(saved(stack["3"]), weights_only=False)):
+        assert type(twin[0].weight) is nn.Parameter
+        assert not vars(twin[0].weight)
+    stack["0"].load_state_dict(torch.load(alone))
+    outputs = stack(torch.randn(4, 64))
+    assert_close(outputs[0], outputs[3])
+
+
+@pytest.mark.parametrize("way", ["deepcopy", "pickle", "double", "compile", "compile a member"])
+def test_copies_and_conversions(way):
+    stack, looped = settled(cnn, images)
+    batch = images()
+    if way == "double":
+        stack, looped, batch = stack.double(), looped.double(), batch.double()
+    elif way == "compile":
+        stack.compile(backend="aot_eager")
+        with torch.no_grad():
+            assert_close(torch.compile(stack, backend="aot_eager")(batch), in_loop(looped, batch))
+    elif way == "compile a member":
+        torch.compile(stack["1"], backend="aot_eager", fullgraph=True)(batch).sum().backward()
+        looped["1"](batch).sum().backward()
+    else:
+        old = stack
+        stack = (
+            copy.deepcopy(old) if way == "deepcopy" else torch.load(saved(old), weights_only=False)
+        )
+        nn.init.zeros_(old["0"][0].weight)
+    check_pass(stack, looped, batch)
+    assert stack.fallback is None
+
+
+def test_two_stacks_can_hold_one_member():
+    stack, looped = settled()
+    part, twin = mmopt.Stack([stack["2"], stack["0"]]), [looped["2"], looped["0"]]
+    batch = vectors()
+    (stack(batch).sum() + part(batch).sum()).backward()
+    (in_loop(looped, batch).sum() + sum(model(batch).sum() for model in twin)).backward()
+    assert_close(grads(stack), grads(looped))
+
+
+def test_lazy_members_batch_once_they_are_made():
+    stack = mmopt.Stack([nn.LazyLinear(2) for _ in range(2)])
+    batch = vectors()
+    assert_close(stack(batch), stack(batch))
+    assert stack.fallback is None
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match=r"'weight' is .*\(2, 4\).* in 'a' .*\(3, 4\).* in 'b'"):
+        mmopt.Stack({"a": nn.Linear(4, 2), "b": nn.Linear(4, 3)})
+    with pytest.raises(ValueError, match="empty"):
+        mmopt.Stack([])
+    for models in (mlp(), nn.Linear(1, 1), [mlp(), 3]):
+        with pytest.raises(TypeError, match=r"list or dict|nn\.Module"):
+            mmopt.Stack(models)
+    stack, looped = settled()
+    for name in ("0", "each", "a.b"):
+        with pytest.raises(ValueError, match="cannot be named"):
+            stack.add(name, mlp())
+    with pytest.raises(ValueError, match="a row for each of 3"):
+        stack.each(vectors())
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        stack(torch.ones(5, 3))
+    check_pass(stack, looped, vectors())
+    assert stack.fallback is None
