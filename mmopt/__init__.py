@@ -1,7 +1,12 @@
 """Fused PyTorch optimizers, for one model or many."""
 
+from typing import TYPE_CHECKING
+
+from . import optim
 from .dispatch.choice import backends
+from .optim import LBFGS, Muon, Optimizer, SparseAdam, lr_scheduler, swa_utils
 from .optim.classes import (
+    ASGD,
     PID,
     QHM,
     SGD,
@@ -14,22 +19,31 @@ from .optim.classes import (
     AccSGD,
     AdaBelief,
     AdaBound,
+    Adadelta,
     Adafactor,
+    Adagrad,
     Adam,
+    Adamax,
     AdaMod,
     AdamP,
     AdamW,
+    AdamWScheduleFree,
+    AdEMAMix,
     AggMo,
     Apollo,
     DiffGrad,
     FusedLAMB,
     Lamb,
+    Lion,
+    NAdam,
     NovoGrad,
     QHAdam,
     RAdam,
     Ranger,
     RangerQH,
     RangerVA,
+    RMSprop,
+    Rprop,
     Shampoo,
     Yogi,
 )
@@ -44,6 +58,8 @@ from .population.stack.module import Stack
 __version__ = "0.1.0"
 
 __all__ = [
+    "ASGD",
+    "LBFGS",
     "PID",
     "QHM",
     "SGD",
@@ -54,29 +70,41 @@ __all__ = [
     "A2GradInc",
     "A2GradUni",
     "AccSGD",
+    "AdEMAMix",
     "AdaBelief",
     "AdaBound",
     "AdaMod",
+    "Adadelta",
     "Adafactor",
+    "Adagrad",
     "Adam",
     "AdamP",
     "AdamW",
+    "AdamWScheduleFree",
+    "Adamax",
     "AggMo",
     "Apollo",
     "DiffGrad",
     "FusedLAMB",
     "Lamb",
+    "Lion",
     "Lookahead",
     "MultiModelOptimizer",
     "MultiModelScheduler",
+    "Muon",
+    "NAdam",
     "NovoGrad",
+    "Optimizer",
     "QHAdam",
     "RAdam",
+    "RMSprop",
     "Ranger",
     "RangerQH",
     "RangerVA",
+    "Rprop",
     "RuleOptimizer",
     "Shampoo",
+    "SparseAdam",
     "Stack",
     "Yogi",
     "available",
@@ -84,4 +112,10 @@ __all__ = [
     "clip_grad_norm_",
     "create",
     "get",
+    "lr_scheduler",
+    "optim",
+    "swa_utils",
 ]
+
+if not TYPE_CHECKING:  # what only some versions of torch.optim have
+    globals().update({name: getattr(optim, name) for name in optim.__all__ if name not in __all__})

@@ -13,13 +13,21 @@ from ..plan.state import STORAGE_DEFAULTS
 from ..plan.survey import label_in
 from ..rules.definition import Group, Rule
 from . import checkpoint
-from .options import LIMIT, check_group, check_number
+from .options import (
+    LIMIT,
+    PER_OPTIMIZER,
+    check_group,
+    check_number,
+    check_per_optimizer,
+    plain_options,
+)
 
 
 class FusedOptimizer(Optimizer):
     rule: Rule
     state: defaultdict[Tensor, dict[str, Any]]
     _saves_plain_numbers = False
+    _per_optimizer: tuple[str, ...] = (*PER_OPTIMIZER,)
     _kept_on_load: tuple[str, ...] = (*STORAGE_DEFAULTS, checkpoint.FORMAT_KEY, checkpoint.RULE_KEY)
 
     def __init__(
@@ -76,6 +84,8 @@ class FusedOptimizer(Optimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         self._check_group(self.defaults | param_group)
+        check_per_optimizer(self, param_group, self._per_optimizer)
+        param_group |= plain_options(self.rule_of(self.defaults | param_group), param_group)
         # torch compares the new group with each earlier one, which is quadratic in their number.
         groups, self.param_groups = self.param_groups, []
         try:

@@ -1,6 +1,6 @@
 """Checks options against the ranges, choices and conflicts that their rule declares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
@@ -43,6 +43,16 @@ def plain_options(rule: Rule, group: Group) -> dict[str, Any]:
     return options
 
 
+def check_per_optimizer(optimizer: Any, group: Group, names: Iterable[str]) -> None:
+    """A group may repeat the optimizer's own setting, as ZeroRedundancyOptimizer's groups do."""
+    for name in names:
+        if name in group and group[name] != getattr(optimizer, name):
+            raise ValueError(
+                f"{name} holds for a whole optimizer, so a parameter group cannot set it: "
+                "pass it to the constructor"
+            )
+
+
 def check_number(name: str, value: Any, bounds: Range) -> None:
     value = plain(value)
     if isinstance(value, Tensor):
@@ -78,7 +88,8 @@ def _check_option(name: str, value: Any, default: Any, bounds: Range, most: UpTo
             wanted = f"1 to {most.items}" if most else len(default)
             raise ValueError(f"{name} must be a tuple of {wanted} numbers, not {value!r}")
         for index, item in enumerate(value):
-            check_number(f"{name}[{index}]", item, bounds)
+            if item is not None or most or default[index] is not None:
+                check_number(f"{name}[{index}]", item, bounds)
     elif value is not None or default is not None:
         check_number(name, value, bounds)
 

@@ -34,6 +34,14 @@ def get(name: str) -> Any:
     return _CLASSES.get(name.lower(), Lookahead)
 
 
+def _check_runs_anywhere(kind: type[RuleOptimizer], host: str) -> None:
+    if kind.needs_own_methods:
+        raise ValueError(
+            f"{kind.__name__} needs its own {kind.needs_own_methods}, which {host} lacks: "
+            f"use one {kind.__name__} for each model, or another rule"
+        )
+
+
 def _unwrap(
     kind: str | type[RuleOptimizer], options: dict[str, Any]
 ) -> tuple[type[RuleOptimizer], dict[str, Any], tuple[int, float] | None]:
@@ -48,6 +56,8 @@ def _unwrap(
         found = base if isinstance(base, type) else get(base)
     if not issubclass(found, RuleOptimizer):
         raise TypeError(f"{found.__name__} is not a rule: give a name, or a RuleOptimizer subclass")
+    if lookahead:
+        _check_runs_anywhere(found, "Lookahead")
     return found, options, lookahead
 
 
@@ -63,6 +73,7 @@ def resolve_rule(
 ) -> tuple[type[RuleOptimizer], dict[str, Any], tuple[int, float] | None]:
     """For MultiModelOptimizer: the class, its groups' defaults, and Lookahead's settings."""
     kind, options, lookahead = _unwrap(rule, options)
+    _check_runs_anywhere(kind, "MultiModelOptimizer")
     if kind is classes.AdamW:
         options.setdefault("weight_decay", 0)
     defaults = kind.bind(None, **options)

@@ -28,6 +28,10 @@ class RuleOptimizer(FusedOptimizer):
 
     accepts: ClassVar[Mapping[str, Any]] = {}
     """Keywords of the class being replaced that are no part of the formula, with their defaults."""
+    positional: ClassVar[str]
+    """The arguments that may follow `params` by position, where they are not just the rule's."""
+    needs_own_methods: ClassVar[str] = ""
+    """Methods without which the rule is of no use, so that no other optimizer may run it."""
     signature: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls) -> None:
@@ -37,13 +41,16 @@ class RuleOptimizer(FusedOptimizer):
         if "lr" not in cls.rule.options:
             raise TypeError(f"rule {cls.rule.name} needs the option lr")
         Parameter = inspect.Parameter
-        keywords = {**cls.accepts, **PER_OPTIMIZER, **STORAGE_DEFAULTS}
+        arguments = {"params": Parameter.empty, **cls.rule.options}
+        arguments |= {**cls.accepts, **PER_OPTIMIZER, **STORAGE_DEFAULTS}
+        ordered = [p.name for p in cls.rule.parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+        ordered = ["params", *(vars(cls).get("positional", "").split() or ordered)]
         cls.signature = inspect.Signature(
             [
-                Parameter("params", Parameter.POSITIONAL_OR_KEYWORD),
-                *(option.replace(annotation=Parameter.empty) for option in cls.rule.parameters),
-                *(Parameter(k, Parameter.KEYWORD_ONLY, default=v) for k, v in keywords.items()),
+                Parameter(k, Parameter.POSITIONAL_OR_KEYWORD, default=arguments.pop(k))
+                for k in ordered
             ]
+            + [Parameter(k, Parameter.KEYWORD_ONLY, default=v) for k, v in arguments.items()]
         )
         cls.__doc__ = cls.__doc__ or cls.rule.formula.__doc__
         if "__init__" not in vars(cls):

@@ -201,7 +201,8 @@ class StateBuilder(EntryChecker):
             for master in (self.entries[key] for key in MASTER_KEYS if key in self.entries):
                 local(value).copy_(join_master(local(param).detach(), local(master)))
         elif slot.shape is None:
-            value = torch.full_like(param, self._start(slot), dtype=dtype)
+            start = self._start(slot) * (1 + 1j if dtype.is_complex else 1)
+            value = torch.full_like(param, start, dtype=dtype)
         else:
             value = torch.full(slot.shape, self._start(slot), dtype=dtype, device=param.device)
         self.entries[slot.key] = value

@@ -1,12 +1,12 @@
 """The rules that the native kernels are built for."""
 
-from . import a2grad, adam, aggmo, layerwise, momentum, ranger, stages
+from . import a2grad, adam, aggmo, classic, layerwise, momentum, ranger, recent, stages
 from .definition import Rule
 
 COMPILED: tuple[Rule, ...] = tuple(
     dict.fromkeys(
         value
-        for family in (stages, adam, momentum, aggmo, layerwise, a2grad, ranger)
+        for family in (stages, adam, momentum, aggmo, layerwise, a2grad, ranger, classic, recent)
         for value in vars(family).values()
         if isinstance(value, Rule)
     )

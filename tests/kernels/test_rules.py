@@ -35,6 +35,17 @@ OPTIONS = {
         {"momentum": 0.5, "nesterov": True},
         {"dampening": 0.5},
     ],
+    "Adadelta": [{"lr": 0.5, "rho": 0.7, "eps": 1e-3, "maximize": True, **DECAY}],
+    "Adagrad": [{"lr": 0.1, "lr_decay": 0.2, "initial_accumulator_value": 0.3, **DECAY}],
+    "Adamax": [{**USUAL, "maximize": True}],
+    "ASGD": [{"lr": 0.1, "lambd": 0.5, "alpha": 0.6, "t0": 2, "maximize": True, **DECAY}],
+    "NAdam": [{**USUAL, "momentum_decay": 0.5}, {**USUAL, "decoupled_weight_decay": True}],
+    "RMSprop": [{"alpha": 0.8, "eps": 1e-3, "momentum": 0.7, "centered": True, **DECAY}],
+    "Rprop": [{"lr": 0.1, "etas": (0.3, 1.5), "step_sizes": (0.02, 0.2), "maximize": True}],
+    "TorchAdafactor": [
+        {"lr": 0.5, "beta2_decay": -0.5, "eps": (0.8, 2.0), "d": 1.2, "maximize": True, **DECAY}
+    ],
+    "Lion": [{"lr": 0.02, **BETAS, **DECAY}, {"decoupled_weight_decay": True, **DECAY}],
     "A2GradExp": [{"beta": 2, "lips": 3, "rho": 0.9}],
     "A2GradInc": [{"beta": 2, "lips": 3}],
     "A2GradUni": [{"beta": 2, "lips": 3}],
@@ -86,9 +97,10 @@ SHAPES = [(4, 5), (7,)]
 
 
 def original(name):
-    return getattr(
-        torch.optim if name in ("AdamW", "Adam", "RAdam", "SGD") else torch_optimizer, name
-    )
+    if name == "Lion":
+        return pytest.importorskip("lion_pytorch").Lion
+    from_torch = name != "Adafactor" and getattr(torch.optim, name.removeprefix("Torch"), None)
+    return from_torch or getattr(torch_optimizer, name)
 
 
 def dtype_for(name):
@@ -111,7 +123,8 @@ def assert_same_state(ours, theirs):
 
 
 def test_the_table_is_complete():
-    assert {name.lower() for name in OPTIONS} | {"fusedlamb", "lookahead"} == set(mmopt.available())
+    tested_apart = {"fusedlamb", "lookahead", "ademamix", "adamwschedulefree"}
+    assert {name.lower() for name in OPTIONS} | tested_apart == set(mmopt.available())
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -188,7 +201,9 @@ def test_as_the_rule_of_a_population(target, name):
     run_beside_reference(optimizer, steps=2, rule=through(original(name), **options))
 
 
-@pytest.mark.parametrize("name", [n for n in mmopt.available() if not n.startswith("a2grad")])
+@pytest.mark.parametrize(
+    "name", [n for n in mmopt.available() if not n.startswith(("a2", "rprop"))]
+)
 def test_nothing_moves_at_a_rate_of_zero(name):
     params = make_params(SHAPES)
     optimizer = mmopt.create(name, params)

@@ -10,9 +10,18 @@ from torch.testing._internal.common_optimizers import (
 
 import mmopt
 
+
+def trade_state(ours, theirs):
+    """Each goes on from the other's state, and keeps the way that its own steps are run."""
+    saved = copy.deepcopy([theirs.state_dict(), ours.state_dict()])
+    saved[1]["param_groups"] = saved[0]["param_groups"]
+    ours.load_state_dict(saved[0])
+    theirs.load_state_dict(saved[1])
+
+
 count = 0
 for info in optim_db:
-    if (name := info.optim_cls.__name__) not in ("Adam", "AdamW", "RAdam", "SGD"):
+    if (kind := getattr(mmopt.optim, name := info.optim_cls.__name__)) is info.optim_cls:
         continue
     for case in _get_optim_inputs_including_global_cliquey_kwargs("cpu", torch.float32, info):
         for backend in ("cpu", "torch"):
@@ -26,10 +35,12 @@ for info in optim_db:
             }
             plain = torch.utils._pytree.tree_map_only(torch.Tensor, float, plain)
             optimizers = [
-                getattr(mmopt, name)(ours, **copy.deepcopy(case.kwargs), backend=backend),
+                kind(ours, **copy.deepcopy(case.kwargs), backend=backend),
                 info.optim_cls(theirs, **plain),
             ]
-            for _ in range(7):
+            for step in range(7):
+                if step == 3:
+                    trade_state(*optimizers)
                 for param, twin in zip(ours, theirs, strict=True):
                     param.grad = torch.randn_like(param)
                     twin.grad = param.grad.double()

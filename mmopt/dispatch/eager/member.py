@@ -64,18 +64,22 @@ class Member:
             self.grad = None if grad is None else real(grad.resolve_conj())
             self.slots = [real(slot) for slot in self.slots]
         self.salt = 0
-        self._rows: tuple[Tensor, tuple[Tensor, ...]] | None = None
+        self._rows: tuple[list[Any], tuple[Tensor, ...]] | None = None
 
     def narrow_to_rows(self, sparse: Tensor) -> None:
         """Works on just the rows that have a gradient, until `finish`."""
-        self._rows = self.param, tuple(sparse.indices())
-        self.param, self.grad = self.param[self._rows[1]], sparse.values()
+        self._rows = tables, rows = [self.param, *self.slots], tuple(sparse.indices())
+        self.param, *self.slots = (None if table is None else table[rows] for table in tables)
+        self.grad = sparse.values()
 
     def finish(self) -> None:
+        if self._rows is not None:
+            values = [None if self.writable is False else self.param, *self.slots]
+            for table, value in zip(self._rows[0], values, strict=True):
+                if value is not None:
+                    table.index_put_(self._rows[1], value)
         if self.writable is False:
             return
-        if self._rows is not None:
-            self._rows[0].index_put_(self._rows[1], self.param)
         if self._is_sharded and self.steps is not False:
             torch.autograd.graph.increment_version(self.owner)
 

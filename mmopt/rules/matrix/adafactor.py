@@ -1,5 +1,6 @@
-"""Adafactor."""
+"""Adafactor, in torch_optimizer's form and in torch's."""
 
+from math import inf
 from typing import Annotated
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..definition import Group, Operands, Scalar, Slot, rule
-from ..ranges import DECAY, FINITE, LIMIT, NOT_NEGATIVE
+from ..ranges import DECAY, FINITE, LIMIT, NOT_NEGATIVE, Range
 from .parts import Number, add_scaled
 
 
@@ -35,7 +36,11 @@ def _at_least(value: Number, floor: float) -> Number:
     refuses={
         "lr must be given when relative_step is False": lambda g: (
             g["lr"] is None and not g["relative_step"]
-        )
+        ),
+        "this Adafactor, as torch_optimizer's, ignores lr while relative_step is True: pass "
+        "relative_step=False to use it, or leave lr out. mmopt.optim.Adafactor is torch's": (
+            lambda g: g["lr"] is not None and g["relative_step"]
+        ),
     },
 )
 def adafactor(
@@ -81,3 +86,41 @@ def adafactor(
         add_scaled(x.param, update, -rate)
     else:
         x.param.sub_(add_scaled(x.exp_avg.mul_(beta1), update, (1 - beta1) * rate))
+
+
+def _torch_slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
+    if len(shape) < 2:
+        return [Slot("variance", positive=True)]
+    rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
+    return [Slot("row_var", shape=rows), Slot("col_var", shape=columns)]
+
+
+@rule(whole=_torch_slots, narrow_count=True)
+def torchadafactor(
+    x: Operands,
+    lr: Annotated[Number, NOT_NEGATIVE] = 1e-2,
+    beta2_decay: Annotated[float, Range("a finite number that is not positive", -inf, 0)] = -0.8,
+    eps: Annotated[tuple[float | None, float], NOT_NEGATIVE] = (None, 1e-3),
+    d: Annotated[float, Range("a number of 1 or more", 1, excludes=())] = 1.0,
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0.0,
+    maximize: bool = False,
+) -> None:
+    """Adafactor (arXiv:1804.04235), as `torch.optim.Adafactor`: `lr` caps the relative step."""
+    least = torch.finfo(x.param.dtype).eps if eps[0] is None else eps[0]
+    rate = _at_least(_rms(x.param, x.step), eps[1]) * lr / _at_least(lr * x.step**0.5, 1)
+    fresh = x.step**beta2_decay
+    update = x.grad * x.grad
+    if x.param.ndim < 2:
+        torch.rsqrt(x.variance.lerp_(update, fresh), out=update)
+    else:  # roots of the two factors, where torch takes one for every element
+        rows = x.row_var.lerp_(update.mean(-1, keepdim=True), fresh)
+        columns = x.col_var.lerp_(update.mean(-2, keepdim=True), fresh)
+        by_row = rows.mean(-2, keepdim=True).clamp_(min=least).div(rows).sqrt_()
+        torch.mul(by_row, columns.rsqrt(), out=update)
+    if least:
+        update.clamp_(max=min(1 / least, torch.finfo(update.dtype).max))
+    update.mul_(x.grad)
+    rate = rate / _at_least(_rms(update, x.step) / d, 1)
+    if weight_decay:
+        x.param.mul_(1 - lr * weight_decay)
+    add_scaled(x.param, update, rate if maximize else -rate)

@@ -1,0 +1,133 @@
+"""AdEMAMix beside its paper, schedule-free AdamW beside schedulefree, and AggMo on a schedule."""
+
+import copy
+import math
+
+import pytest
+import torch
+from helpers import backends_used, copies, give_grads, make_params, through_disk
+from reference import assert_near, assert_same, wide
+
+import mmopt
+
+SHAPES = [(4, 5), (7,)]
+FREE = {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1, "warmup_steps": 3}
+
+
+@pytest.mark.parametrize("warmups", [(0, 0), (3, 5)])
+def test_ademamix_follows_its_paper(target, warmups):
+    lr, (b1, b2, b3), alpha, eps, decay = 0.02, (0.6, 0.9, 0.99), 4.0, 1e-3, 0.1
+    (param,) = params = make_params([(9,)], target.device)
+    optimizer = mmopt.AdEMAMix(
+        params, lr, (b1, b2, b3), alpha, *warmups, eps, decay, backend=target.backend
+    )
+    theta, m1, m2, v = wide(param), 0, 0, 0
+    for t in range(1, 7):
+        give_grads(params)
+        optimizer.step()
+        g = wide(param.grad)
+        f, alpha_share = (min(t / steps, 1) if steps else 1 for steps in warmups)
+        start, end = math.log(b1), math.log(b3)
+        b3_t = math.exp(start * end / ((1 - f) * end + f * start))
+        m1, m2, v = b1 * m1 + (1 - b1) * g, b3_t * m2 + (1 - b3_t) * g, b2 * v + (1 - b2) * g * g
+        update = (m1 / (1 - b1**t) + alpha_share * alpha * m2) / ((v / (1 - b2**t)).sqrt() + eps)
+        theta = theta - lr * (update + decay * theta)
+    assert_near(param, theta)
+    assert_near(optimizer.state[param]["exp_avg_slow"], m2)
+    assert backends_used(optimizer) == {target.backend}
+
+
+def train(optimizers, twins, steps):
+    for optimizer in optimizers:
+        optimizer.train()
+    for _ in range(steps):
+        give_grads(*twins)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def original(params, **options):
+    return pytest.importorskip("schedulefree").AdamWScheduleFree(params, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {**FREE, "r": 0.5, "weight_lr_power": 1.0}])
+def test_schedule_free_in_both_modes(target, options):
+    ours = make_params(SHAPES, target.device)
+    theirs = copies(ours, torch.float64, "cpu")
+    optimizers = [mmopt.AdamWScheduleFree(ours, **options, backend=target.backend)]
+    optimizers.append(original(theirs, **options))
+    for _ in range(2):
+        train(optimizers, (ours, theirs), 3)
+        assert_near(ours[0], wide(theirs[0]))
+        for optimizer in optimizers * 2:
+            optimizer.eval()
+            optimizer.param_groups[0]["lr"] *= 0.7
+        assert_near(ours[0], wide(theirs[0]))
+    with pytest.raises(RuntimeError, match=r"call its train\(\)"):
+        optimizers[0].step()
+
+
+def test_a_schedule_free_run_moves_to_the_original_and_back():
+    moving = make_params(SHAPES)
+    staying = copies(moving, torch.float64)
+    oracle, saved = original(staying, **FREE), None
+    for kind in (original, mmopt.AdamWScheduleFree, mmopt.AdamWScheduleFree) * 2:
+        optimizer = kind(moving, **FREE)
+        if saved:
+            optimizer.load_state_dict(saved)
+        train([optimizer, oracle], (moving, staying), 2)
+        optimizer.eval()
+        saved = through_disk(optimizer.state_dict())
+    oracle.eval()
+    assert_near(moving[0], wide(staying[0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("masters", [False, True])
+def test_evaluating_leaves_a_16_bit_run_as_it_was(dtype, masters):
+    ours = make_params([(200,)], dtype=dtype)
+    full = copies(ours, torch.float32)
+    optimizer = mmopt.AdamWScheduleFree(ours, **FREE, master_weights=masters)
+    oracle = mmopt.AdamWScheduleFree(full, **FREE)
+    train([optimizer, oracle], (ours, full), 6)
+    before = copies(ours)
+    optimizer.eval()
+    oracle.eval()
+    if masters:
+        assert_same(ours[0].detach(), full[0].detach().to(dtype))
+    assert not torch.equal(ours[0], before[0])
+    optimizer.load_state_dict(through_disk(optimizer.state_dict()))
+    edited = copy.deepcopy(optimizer)
+    optimizer.train()
+    assert_same(ours, before)
+
+    (param,) = edited.param_groups[0]["params"]
+    param.detach().fill_(64)
+    edited.train()
+    assert_same(param.detach(), (64 + 0.2 * (edited.state[param]["z"].float() - 64)).to(dtype))
+
+
+def test_schedule_free_is_refused_where_it_would_have_no_modes():
+    with pytest.raises(ValueError, match=r"train\(\) and eval\(\)"):
+        mmopt.MultiModelOptimizer({"a": torch.nn.Linear(1, 1)}, rule="adamwschedulefree")
+    with pytest.raises(ValueError, match=r"train\(\) and eval\(\)"):
+        mmopt.create("lookahead", make_params(SHAPES), base="adamwschedulefree")
+
+
+def test_aggmo_keeps_its_momenta_while_a_schedule_moves_its_betas(target):
+    (param,) = params = make_params([(5,)], target.device)
+    optimizer = mmopt.AggMo(params, 0.1, (0.1, 0.9), backend=target.backend)
+    expected, velocities = wide(param), [0, 0]
+    for betas in ((0.5, 0.9), (0.9, 0.9), (0.7, 0.9)):
+        optimizer.param_groups[0]["betas"] = betas
+        optimizer.load_state_dict(through_disk(optimizer.state_dict()))
+        give_grads(params)
+        optimizer.step()
+        velocities = [b * v + wide(param.grad) for b, v in zip(betas, velocities, strict=True)]
+        expected = expected - 0.1 * sum(velocities) / 2
+    assert_near(param, expected)
+    assert list(buffers := optimizer.state[param]["momentum_buffer"]) == [0.7, 0.9]
+    assert_near(buffers[0.7], velocities[0])
+    optimizer.param_groups[0]["betas"] = (0.1, 0.2, 0.3, 0.4, 0.5)
+    with pytest.raises(ValueError, match="holds 4 betas"):
+        optimizer.step()
