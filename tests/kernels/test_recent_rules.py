@@ -126,7 +126,8 @@ def test_aggmo_keeps_its_momenta_while_a_schedule_moves_its_betas(target):
         velocities = [b * v + wide(param.grad) for b, v in zip(betas, velocities, strict=True)]
         expected = expected - 0.1 * sum(velocities) / 2
     assert_near(param, expected)
-    assert list(buffers := optimizer.state[param]["momentum_buffer"]) == [0.7, 0.9]
+    buffers = optimizer.state[param]["momentum_buffer"]
+    assert list(buffers) == [0.7, 0.9]
     assert_near(buffers[0.7], velocities[0])
     optimizer.param_groups[0]["betas"] = (0.1, 0.2, 0.3, 0.4, 0.5)
     with pytest.raises(ValueError, match="holds 4 betas"):
