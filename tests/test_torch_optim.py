@@ -61,6 +61,8 @@ def test_a_group_cannot_set_what_holds_for_the_optimizer(setting):
     population = mmopt.MultiModelOptimizer({"a": nn.Linear(1, 1)})
     with pytest.raises(ValueError, match="a parameter group cannot set it"):
         population.add_param_group({"params": make_params([(1,)]), **setting})
+    with pytest.raises(ValueError, match="warmup_steps holds for a whole optimizer"):
+        population.add_param_group({"params": make_params([(1,)]), "warmup_steps": 9})
     assert len(population.param_groups) == 1
     mmopt.SGD([{"params": make_params([(1,)]), **setting}], **setting)
 

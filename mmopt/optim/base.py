@@ -17,8 +17,8 @@ from .options import (
     LIMIT,
     PER_OPTIMIZER,
     check_group,
+    check_new_group,
     check_number,
-    check_per_optimizer,
     plain_options,
 )
 
@@ -80,11 +80,15 @@ class FusedOptimizer(Optimizer):
     def _check_group(self, group: Group) -> None:
         check_group(self.rule_of(group), group)
 
+    def _check_new_group(self, group: Group) -> None:
+        self._check_group(group)
+        settings = {name: getattr(self, name) for name in self._per_optimizer if name in group}
+        check_new_group(self.rule_of(group), group, settings)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        self._check_group(self.defaults | param_group)
-        check_per_optimizer(self, param_group, self._per_optimizer)
+        self._check_new_group(self.defaults | param_group)
         param_group |= plain_options(self.rule_of(self.defaults | param_group), param_group)
         # torch compares the new group with each earlier one, which is quadratic in their number.
         groups, self.param_groups = self.param_groups, []

@@ -1,6 +1,6 @@
 """Checks options against the ranges, choices and conflicts that their rule declares."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
@@ -41,16 +41,6 @@ def plain_options(rule: Rule, group: Group) -> dict[str, Any]:
         if isinstance(value, Tensor) and value.ndim and isinstance(rule.options.get(key), tuple):
             options[key] = tuple(value)
     return options
-
-
-def check_per_optimizer(optimizer: Any, group: Group, names: Iterable[str]) -> None:
-    """A group may repeat the optimizer's own setting, as ZeroRedundancyOptimizer's groups do."""
-    for name in names:
-        if name in group and group[name] != getattr(optimizer, name):
-            raise ValueError(
-                f"{name} holds for a whole optimizer, so a parameter group cannot set it: "
-                "pass it to the constructor"
-            )
 
 
 def check_number(name: str, value: Any, bounds: Range) -> None:
@@ -109,6 +99,19 @@ def check_group(rule: Rule, group: Group, more: Mapping[str, Any] = {}) -> None:
             check_choice(name, group[name], STATE_DTYPES)
         else:
             _check_option(name, group[name], default, NOT_NEGATIVE, None)
+
+
+def check_new_group(rule: Rule, group: Group, settings: Mapping[str, Any]) -> None:
+    """What only a new group is refused, since a run may come to it and must then still resume.
+
+    `settings` are the optimizer's own. A group may repeat one, as ZeroRedundancyOptimizer's do.
+    """
     for message, conflicts in rule.refuses.items():
-        if conflicts(group):
+        if conflicts({**group, **plain_options(rule, group)}):
             raise ValueError(message)
+    for name, value in settings.items():
+        if name not in rule.options and group.get(name, value) != value:
+            raise ValueError(
+                f"{name} holds for a whole optimizer, so a parameter group cannot set it: "
+                "pass it to the constructor"
+            )

@@ -81,6 +81,11 @@ class MultiModelOptimizer(FusedOptimizer):
     """
 
     _kept_on_load = (*FusedOptimizer._kept_on_load, "model_name", "param_names")
+    _per_optimizer = (
+        *FusedOptimizer._per_optimizer,
+        *("sharing_ratio", "grad_sync_frequency", "reduction", "sync_ratio", "sync_frequency"),
+        *("sync_every_step", "gradient_accumulation_steps", "warmup_steps", "use_cosine_schedule"),
+    )
 
     def __init__(
         self,
@@ -204,7 +209,7 @@ class MultiModelOptimizer(FusedOptimizer):
         self.rule = kind.rule_for([defaults, *(defaults | group for group in groups)])
         for group in groups:
             group.setdefault("share", group["model_name"] is not None)
-            self._check_group(defaults | group)
+            self._check_new_group(defaults | group)
         keys = {name: bucket_keys(match, name, models[name], named[name]) for name in named}
         self._roster = Roster(keys, self.process_group)
         return defaults, groups, matched
