@@ -2,14 +2,17 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
+import standin
 import torch
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+GPU_TARGETS = ("torch-gpu", "triton", "cuda")
 pytest.register_assert_rewrite("reference", "helpers")
 
 
@@ -25,13 +28,15 @@ class Target(NamedTuple):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--targets", help="comma-separated names from conftest.py")
+    parser.addoption("--targets", help="comma-separated names from conftest.py; each must run")
     parser.addoption("--checked", help="the folder of a MMOPT_CHECKED build, to test in its place")
 
 
 def pytest_configure(config):
     import mmopt
 
+    config.addinivalue_line("markers", "gpu: needs a GPU, or the stand-in for one")
+    config.addinivalue_line("markers", "standin: needs the stand-in, to count calls or to fail")
     if folder := config.getoption("--checked"):
         assert "mmopt._cpu" not in sys.modules
         mmopt.__path__.insert(0, os.path.abspath(folder))
@@ -39,14 +44,42 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def interpreted_comparisons_are_boolean():
+    """Triton's interpreter labels a comparison with its operands' type, and casts it to that type
+    when it broadcasts. From 3.9 on it then refuses the result as a mask."""
+    if HAS_GPU or not find_spec("triton"):
+        return
+    from triton.runtime.interpreter import InterpreterBuilder, tl
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def relabelled(*arguments):
+        result = binary_op(*arguments)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    InterpreterBuilder.binary_op = relabelled
+
+
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
-        names = ["cpu", "cpu-python-scan", "torch", "torch-gpu", "triton", "cuda"]
+        names = ["cpu", "cpu-python-scan", "torch", *GPU_TARGETS]
         if metafunc.config.getoption("--checked"):
             names = ["cpu", "cuda"]
         if chosen := metafunc.config.getoption("--targets"):
             names = chosen.split(",")
+        if metafunc.definition.get_closest_marker("gpu"):
+            names = [name for name in names if name in GPU_TARGETS]
         metafunc.parametrize("target", names, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("standin") and not standin.ACTIVE:
+        pytest.skip("runs on the stand-in GPU: make test-standin")
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU, or make test-standin")
 
 
 def pretend_to_be_a_gpu(monkeypatch):
@@ -86,11 +119,10 @@ def target(request, monkeypatch):
 
     name = request.param
     backend, device = name.partition("-")[0], "cpu"
-    on_gpu = name in ("cuda", "triton", "torch-gpu")
     if name == "cuda" and request.config.getoption("--checked"):
         monkeypatch.setattr(choice, "device_type", lambda backend: "cpu")
         pretend_to_be_a_gpu(monkeypatch)
-    elif on_gpu and HAS_GPU:
+    elif name in GPU_TARGETS and HAS_GPU:
         device = "cuda"
     elif name == "torch-gpu":
         pretend_to_be_a_gpu(monkeypatch)
@@ -99,7 +131,9 @@ def target(request, monkeypatch):
     elif name == "cpu-python-scan":
         monkeypatch.setattr(plan, "scanner_type", lambda: scan.Scanner)
     if reason := choice.obstacle(backend):
-        assert backend != "cpu" or native.load("cpu")[0] is None
+        was_built = backend == "cpu" and native.load("cpu")[0]
+        if was_built or request.config.getoption("--targets"):
+            pytest.fail(f"{name} cannot run: {reason}", pytrace=False)
         pytest.skip(reason)
     return Target(backend, device, name)
 

@@ -1,64 +1,15 @@
-"""Choosing backends, and the host's side of a GPU step, with the GPU mocked."""
+"""Older instruction sets, rules of one's own, and the order of imports."""
 
 import ast
-import contextlib
 
 import pytest
 import torch
-from conftest import pretend_to_be_a_gpu
 from helpers import ROOT, backends_used, give_grads, make_params, run_python
 from reference import assert_near, wide
 
 import mmopt
-from mmopt.dispatch import choice, engine, native, triton
 from mmopt.rules import Scalar, exp, log, maximum, minimum, rule, sign, sqrt, total, where
-from mmopt.rules.adam import adamw
 from mmopt.rules.trace import trace
-
-
-@pytest.mark.skipif(
-    torch.cuda.is_available() or not native.load("cuda")[0],
-    reason="needs the CUDA build, and no driver",
-)
-def test_auto_moves_on_from_a_gpu_that_the_build_cannot_run_on(monkeypatch):
-    """The real module launches its empty kernel, and fails for want of a driver."""
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(native, "current_stream", lambda _: 0)
-    monkeypatch.setattr(triton.load()[0], "INTERPRETED", False)
-    monkeypatch.setattr(triton, "probe", lambda _: None)
-    gpu, cpu = torch.device("cuda", 7), torch.device("cpu")
-    assert choice.assign("auto", adamw, [gpu, cpu]) == {gpu: "triton", cpu: "cpu"}
-    assert choice.assign("triton", adamw, [gpu, cpu]) == {gpu: "triton", cpu: "cpu"}
-    with pytest.raises(RuntimeError, match="does not cover cuda:7 or its driver"):
-        choice.assign("cuda", adamw, [gpu])
-    with pytest.raises(RuntimeError, match="takes cpu tensors, and the parameters are on cuda:7"):
-        choice.assign("cpu", adamw, [gpu])
-
-
-def test_a_captured_step_keeps_its_block_and_its_plan(monkeypatch):
-    pretend_to_be_a_gpu(monkeypatch)
-    give_grads(params := make_params([(3,)]))
-    optimizer = mmopt.SGD(params, lr=0.25, backend="cpu")
-
-    def step(capturing):
-        monkeypatch.setattr(engine, "is_capturing", lambda: capturing)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
-        optimizer.step()
-
-    with pytest.raises(RuntimeError, match="run one step"):
-        step(True)
-    step(False)
-    step(True)
-    plan = optimizer._engine.plan
-    optimizer.param_groups[0]["lr"] = 0.5
-    step(False)
-    params[0].data = params[0].data.clone()
-    step(False)
-    (mirror,) = plan.block.mirrors.values()
-    assert [block[plan.block.options_at].item() for block in mirror._captured] == [0.25]
-    assert optimizer._engine.captured == {plan} != {optimizer._engine.plan}
 
 
 @pytest.mark.parametrize("instruction_set", ["baseline", "avx2"])

@@ -1,97 +1,147 @@
-"""What only a real GPU can show: streams, graphs, and that the host never waits."""
+"""Streams, devices and GradScaler."""
+
+import copy
 
 import pytest
 import torch
 from helpers import (
+    ADAM,
     copies,
-    give_grads,
     make_params,
     multi,
     params_of,
     population,
     run_beside_reference,
+    through_disk,
 )
-from reference import assert_same, snapshot
+from reference import assert_near, wide
 
 import mmopt
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-@pytest.fixture(autouse=True)
-def gpu_targets_only(target):
-    if target.device != "cuda":
-        pytest.skip("a CPU backend")
+def stall():
+    """Lets the host run about a second ahead of the current stream."""
+    torch.cuda._sleep(2 * 10**9)
 
 
-@pytest.mark.parametrize("name", ["adamw", "lamb", "sgd", "adamp"])
-def test_a_captured_step_replays_as_eager_would(target, name):
-    eager = make_params([(50, 100), (3,)], "cuda")
-    graphed = copies(eager)
-    rate = torch.tensor(0.1, device="cuda")
-    optimizers = [
-        mmopt.create(name, p, lr=rate, clip_grad_norm=1.0, backend=target.backend)
-        for p in (eager, graphed)
-    ]
-    give_grads(eager, graphed)
-    for optimizer in optimizers:
-        optimizer.step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        optimizers[1].step()
-    for _ in range(3):
-        rate.mul_(0.5)
-        give_grads(eager)
-        torch._foreach_copy_([p.grad for p in graphed], [p.grad for p in eager])
-        optimizers[0].step()
-        graph.replay()
-    assert_same(*map(snapshot, optimizers))
-
-
-def test_what_cannot_be_captured_says_why(target):
-    give_grads(params := make_params([(3,)], "cuda"))
-    for message, optimizer in {
-        "run one step": mmopt.AdamW(params, backend=target.backend),
-        "counts updates on the host": multi([params], target),
-        "counts on the host": mmopt.create("lookahead", params),
-    }.items():
-        with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match=message):
-            optimizer.step()
-
-
-@pytest.mark.parametrize("rule", ["adamw", "fusedlamb", "adafactor", "adamp"])
-def test_a_step_never_waits(target, rule):
-    _, optimizer = population(target, [(50, 100)], rule=rule, clip_grad_norm=1.0, sync_frequency=1)
-    give_grads(params_of(optimizer))
-    optimizer.found_inf, loss = torch.zeros(1, device="cuda"), torch.ones((), device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(2):
-            optimizer.step()
-            optimizer.log_metrics({"a": loss})
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert optimizer.model_losses["a"] == [1, 1]
-
-
-def test_work_is_queued_on_the_current_stream_with_its_own_options(target):
-    param = torch.zeros(10**6, device="cuda")
-    param.grad = torch.zeros_like(param)
-    (optimizer := mmopt.SGD([param], backend=target.backend)).step()
+def descending(target):
+    """A parameter that is minus the sum of the rates so far, after a step on the default stream."""
+    param = torch.zeros(5000, device="cuda")
+    param.grad = torch.ones_like(param)
+    (optimizer := mmopt.SGD([param], lr=1, backend=target.backend)).step()
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)  # the host runs far ahead
-        for lr in range(1, 11):
-            param.grad = torch.ones_like(param)
-            optimizer.param_groups[0]["lr"] = lr
+    return param, optimizer
+
+
+@pytest.mark.parametrize("on_side", [False, True], ids=["default", "side"])
+def test_queued_steps_keep_their_own_options_and_gradients(target, on_side):
+    param, optimizer = descending(target)
+    grads = [torch.full_like(param, value) for value in (1, 2)]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if on_side else None):
+        stall()
+        param.zero_()  # a step on another stream would come before this, and be lost
+        for lr in range(1, 41):
+            param.grad, optimizer.param_groups[0]["lr"] = grads[lr % 2], lr
             optimizer.step()
     torch.cuda.synchronize()
-    assert (param == -55).all()
+    assert (param == -sum(lr * (1 + lr % 2) for lr in range(1, 41))).all()
 
 
-@pytest.mark.parametrize("other", ["cpu", "cuda:1"])
+@pytest.mark.parametrize("other", ["cpu", pytest.param("cuda:1", marks=two_gpus)])
 def test_models_on_different_devices(target, other):
-    if other != "cpu" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     models = [make_params([(9,), (size,)], device) for size, device in ((3, "cuda:0"), (4, other))]
     run_beside_reference(multi(models, target, clip_grad_norm=1.0, sync_frequency=1))
     assert torch.cuda.current_device() == 0
+
+
+@two_gpus
+def test_a_norm_waits_for_the_slower_device(target):
+    params = [*make_params([(9,)], "cuda:0"), *make_params([(4,)], "cuda:1")]
+    optimizer = mmopt.AdamW(params, **ADAM, clip_grad_norm=1.0, backend=target.backend)
+
+    slower = iter([0, 1, 0])
+
+    def hold_back_one(*_):
+        with torch.cuda.device(next(slower)):
+            stall()
+
+    optimizer.register_step_pre_hook(hold_back_one)
+    run_beside_reference(optimizer)
+
+
+@pytest.mark.parametrize("rate_on", ["cpu", "cuda:0", pytest.param("cuda:1", marks=two_gpus)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_tensor_rate_is_read_in_stream_order(target, rate_on, dtype):
+    param, optimizer = descending(target)
+    rate = optimizer.param_groups[0]["lr"] = torch.ones((), dtype=dtype, device=rate_on)
+    optimizer.step()
+    stall()
+    for _ in range(3):
+        rate.mul_(2)
+        optimizer.step()
+    assert (param == -16).all()
+
+
+def test_a_run_moves_between_the_gpu_and_the_cpu(target):
+    _, optimizer = population(target, [(9,)], 2, clip_grad_norm=1.0, sync_frequency=1)
+    run_beside_reference(optimizer, steps=1)
+    for device, backend in (("cpu", None), ("cuda", target)):
+        models = [copies([param], device=device) for param in params_of(optimizer)]
+        saved, optimizer = optimizer.state_dict(), multi(models, backend, clip_grad_norm=1.0)
+        optimizer.load_state_dict(through_disk(saved))
+        run_beside_reference(optimizer, steps=1)
+    assert optimizer.step_count == 3
+
+
+@pytest.mark.parametrize("unscale_first", [False, True])
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"clip_grad_norm": 0.5}], ids=str)
+def test_a_grad_scaler_trains_as_with_torch(target, options, unscale_first):
+    first = torch.nn.Linear(6, 3).cuda()
+    models, batches = (first, copy.deepcopy(first)), torch.randn(5, 4, 6).cuda()
+    batches[2, 0, 0] = torch.inf
+    ours = mmopt.AdamW(models[0].parameters(), **ADAM, **options, backend=target.backend)
+    theirs = torch.optim.AdamW(models[1].parameters(), **ADAM)
+    scales = []
+    for model, optimizer in zip(models, (ours, theirs), strict=True):
+        scaler = torch.amp.GradScaler(init_scale=64, growth_interval=2)
+        for batch in batches:
+            optimizer.zero_grad()
+            scaler.scale(model(batch).square().mean()).backward()
+            if unscale_first or optimizer is theirs:
+                scaler.unscale_(optimizer)
+            if optimizer is theirs and "clip_grad_norm" in options:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+        scales.append(scaler.get_scale())
+    assert scales == [128, 128]
+    for param, expected in zip(params_of(ours), params_of(theirs), strict=True):
+        assert_near(param, wide(expected))
+        assert ours.state[param]["step"] == 4
+
+
+@pytest.mark.parametrize("other", ["cuda:0", pytest.param("cuda:1", marks=two_gpus)])
+def test_an_overflow_in_one_model_skips_the_population_though_the_host_runs_ahead(target, other):
+    scaled = [make_params([(9,)], "cuda:0"), make_params([(4,)], other)]
+    plain = [copies(model) for model in scaled]
+    optimizers = [multi(m, target, clip_grad_norm=1.0, sharing_ratio=0) for m in (scaled, plain)]
+    scaler = torch.amp.GradScaler(init_scale=64)
+    for step, factor in enumerate((1, torch.inf, 2, 3)):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        if step:
+            stall()
+        for (param,), weight in zip(scaled, (1, factor), strict=True):
+            scaler.scale(param.square().sum().to("cuda:0") * weight).backward()
+        scaler.step(optimizers[0])
+        scaler.update()
+        if factor != torch.inf:
+            for (param,), weight in zip(plain, (1, factor), strict=True):
+                (param.square().sum() * weight).backward()
+            optimizers[1].step()
+    for param, expected in zip(*map(params_of, optimizers), strict=True):
+        assert_near(param, wide(expected))

@@ -1,0 +1,35 @@
+"""Which backend a GPU gets."""
+
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, backends_used, give_grads, make_params, run_python
+
+import mmopt
+
+pytestmark = pytest.mark.gpu
+PROGRAM = ROOT / "tests/programs/gpu_backends.py"
+
+
+def stepped(params, **options):
+    give_grads(params)
+    (optimizer := mmopt.SGD(params, **options)).step()
+    return optimizer
+
+
+def test_auto_takes_the_best_backend_for_each_device():
+    params = make_params([(3,)], "cuda") + make_params([(3,)])
+    assert backends_used(stepped(params)) == {mmopt.backends()[0], "cpu"}
+
+
+def test_a_named_backend_refuses_tensors_that_it_cannot_reach():
+    with pytest.raises(RuntimeError, match="takes cpu tensors, and the parameters are on cuda:0"):
+        stepped(make_params([(3,)], "cuda"), backend="cpu")
+
+
+@pytest.mark.standin
+@pytest.mark.skipif(not any(Path(mmopt.__file__).parent.glob("_cuda.*")), reason="needs nvcc")
+def test_auto_moves_on_from_a_build_that_the_driver_cannot_run():
+    usable, refusal = run_python(PROGRAM, "unusable_build").stdout.splitlines()
+    assert usable == str(["triton", "cpu", "torch"])
+    assert "driver" in refusal
