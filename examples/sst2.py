@@ -75,7 +75,10 @@ def load_split(split: str, folder: Path | None) -> Rows:
 def load_classifier(source: str) -> tuple[Any, Any]:
     tokenizer = AutoTokenizer.from_pretrained(source)
     model = AutoModelForSequenceClassification.from_pretrained(
-        source, num_labels=2, dtype=torch.float32
+        source,
+        num_labels=2,
+        dtype=torch.float32,
+        use_kernels=False,  # on a GPU it would fetch code from the Hub, even for a local model
     )
     if tokenizer.pad_token is None:  # GPT-2 has none, and needs one to find a row's last token
         tokenizer.pad_token = tokenizer.eos_token
