@@ -13,7 +13,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-DEFAULT_ARCHITECTURES = [80, 90, 100, 120]
+DEFAULT_ARCHITECTURES = [75, 80, 90, 100, 120]
 NAMED_ARCHITECTURES = {
     "Volta": "7.0",
     "Turing": "7.5",
