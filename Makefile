@@ -6,11 +6,13 @@ export PATH := $(abspath $(dir $(PYTHON))):$(PATH)
 
 NATIVE := $(shell find csrc -type f -not -name '*.pyc') $(wildcard mmopt/rules/*.py mmopt/codegen/*.py) \
 	mmopt/plan/layout.py CMakeLists.txt setup.py pyproject.toml
-CPP := $(shell find csrc tests/shim -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CPP := $(shell find csrc tests/shim tests/standin -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PYTEST = $(PYTHON) -m pytest
 CHECKED := build/checked
+GPU_TESTS := tests/test_standin.py $(wildcard tests/test_gpu*.py)
 
-.PHONY: setup demo test lint format test-python test-checked test-oldest test-slow bench gpu-check
+.PHONY: setup demo test lint format test-python test-checked test-standin test-oldest test-newest \
+	test-slow bench gpu-check
 
 setup: $(READY)
 
@@ -22,7 +24,7 @@ $(VENV)/ready: $(NATIVE)
 demo: $(READY)
 	$(PYTHON) -m mmopt demo
 
-test: lint test-python test-checked
+test: lint test-python test-standin test-checked
 
 lint: $(READY)
 	ruff check .
@@ -38,6 +40,11 @@ format: $(READY)
 test-python: $(READY)
 	$(PYTEST) -n 2
 
+# The GPU tests on a stand-in driver. Triton takes seconds to compile a rule, so it gets only a few.
+test-standin: $(READY)
+	OMP_NUM_THREADS=1 $(PYTHON) tests/standin -m pytest --targets cuda,triton,torch-gpu \
+		$(or $(ARGS),-n 2 -m 'gpu or standin' -k 'not (triton and every)' $(GPU_TESTS))
+
 # The CUDA source on the host, the CPU kernels and the scan, all under sanitizers.
 test-checked: $(READY)
 	cmake -G Ninja -S . -B $(CHECKED) -D MMOPT_CHECKED=ON -D MMOPT_RULES='$(RULES)' \
@@ -49,7 +56,13 @@ test-checked: $(READY)
 		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --checked $(CHECKED)/out $(or $(ARGS),-n 2 tests/kernels)
 
 test-oldest:
-	$(MAKE) test-python VENV=.venv-oldest PINS='torch==2.11.0 triton==3.6.0'
+	$(MAKE) test-python test-standin VENV=.venv-oldest PINS='torch==2.11.0 triton==3.6.0'
+
+# What a fresh install gets, so without the upper limits of the `dev` extra.
+test-newest: $(READY)
+	uv venv --allow-existing --python $(PYTHON) .venv-newest
+	uv pip install --python .venv-newest --upgrade --reinstall-package mmopt --editable '.[test]'
+	$(MAKE) test-python test-standin READY= PYTHON=.venv-newest/bin/python
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
@@ -59,4 +72,4 @@ bench: $(READY)
 
 # For a machine with a GPU, torch, pytest-benchmark and the build tools, but perhaps no network.
 gpu-check:
-	bash tests/gpu_check.sh $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
+	$(if $(wildcard $(PYTHON)),$(PYTHON),python3) tests/gpu_check.py $(PARTS) $(OUT:%=--out %)
