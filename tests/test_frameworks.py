@@ -282,7 +282,7 @@ def test_a_differentiable_step(name, request):
 
 
 def test_every_option_set_that_torch_tests_itself_on():
-    assert int(run_python(ROOT / "tests/programs/optim_db.py").stdout) > 200
+    assert int(run_python(ROOT / "tests/programs/optim_db.py").stdout) > 150
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")

@@ -54,6 +54,18 @@ def test_options_in_other_forms(form, place):
     assert_near(ours[0], wide(theirs[0]))
 
 
+def test_options_given_other_forms_between_steps(target):
+    ours = make_params([(5,)], target.device)
+    theirs = copies(ours, torch.float64)
+    optimizers = optim.Adam(ours, backend=target.backend), torch.optim.Adam(theirs)
+    for form in (np.array, collections.UserList):
+        give_grads(ours, theirs)
+        for optimizer in optimizers:
+            optimizer.param_groups[0] |= {"lr": np.array(0.5), "betas": form([0.5, 0.75])}
+            optimizer.step()
+    assert_near(ours[0], wide(theirs[0]))
+
+
 @pytest.mark.parametrize("setting", [{"clip_grad_norm": 1.0}, {"backend": "torch"}])
 def test_a_group_cannot_set_what_holds_for_the_optimizer(setting):
     with pytest.raises(ValueError, match="a parameter group cannot set it"):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,12 +42,13 @@ def read_option(group: Group, option: Option) -> float | Tensor:
         return option.missing
     if option.key not in group:
         raise ValueError(f"a parameter group has lost its option {option.key!r}: put it back")
-    value = group[option.key]
+    if isinstance(value := group[option.key], np.ndarray | np.generic):
+        value = value.tolist()
     if option.choice is not None:
         return float(value == option.choice)
     if value is None and option.missing is not None:
         return option.missing
-    if option.item >= 0 and isinstance(value, tuple | list):
+    if option.item >= 0 and isinstance(value, Sequence):
         if option.item >= len(value):
             if option.missing is None:
                 raise ValueError(f"{option.key} must have more numbers than {value!r}")

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
 Group: TypeAlias = Mapping[str, Any]
-Formula: TypeAlias = Callable[..., None]
+Formula: TypeAlias = Callable[..., object]
 Kind = TypeVar("Kind")
 
 _OPERANDS = ("param", "grad", "step", "grad_norm")

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from .definition import Operands, Scalar, Slot, rule
-from .language import Node, Pair, Value, exp, log, maximum, minimum, mix, sign, sqrt, where
+from .language import Node, Pair, Value, exp, log, maximum, minimum, mix, sign, sqrt, truth, where
 from .parts import penalised
 from .ranges import DECAY, FRACTION, NOT_NEGATIVE, Betas, Finite, NotNegative
 
@@ -29,7 +29,7 @@ def lion(
     `decoupled_weight_decay` divides the decay by `base_lr`, the rate given to the constructor.
     """
     assert base_lr is not None
-    x.param *= 1 - lr * weight_decay / where((base_lr > 0) & decoupled_weight_decay, base_lr, 1)
+    x.param *= 1 - lr * weight_decay / where(truth(base_lr) & decoupled_weight_decay, base_lr, 1)
     x.param -= lr * sign(mix(x.exp_avg, x.grad, betas[0]))
     x.exp_avg = mix(x.exp_avg, x.grad, betas[1])
 

@@ -69,8 +69,8 @@ class Member:
     def narrow_to_rows(self, sparse: Tensor) -> None:
         """Works on just the rows that have a gradient, until `finish`."""
         self._rows = tables, rows = [self.param, *self.slots], tuple(sparse.indices())
-        self.param, *self.slots = (None if table is None else table[rows] for table in tables)
-        self.grad = sparse.values()
+        self.slots = [None if table is None else table[rows] for table in tables[1:]]
+        self.param, self.grad = self.param[rows], sparse.values()
 
     def finish(self) -> None:
         if self._rows is not None:
