@@ -52,6 +52,8 @@ def architectures(nvcc: str) -> list[int]:
             return found
         raise ValueError(f"TORCH_CUDA_ARCH_LIST={requested!r}: give capabilities, as in '8.0;9.0'")
     known = {int(code) for code in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
+    if not known:
+        raise RuntimeError(f"{nvcc} lists no GPUs: mend it, or set CUDACXX=none to leave CUDA out")
     visible = []
     if shutil.which("nvidia-smi"):
         visible = capabilities(output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv"))

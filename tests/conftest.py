@@ -124,6 +124,8 @@ def target(request, monkeypatch):
         pretend_to_be_a_gpu(monkeypatch)
     elif name in GPU_TARGETS and HAS_GPU:
         device = "cuda"
+        if standin.ACTIVE and "sparse" in request.node.name:
+            pytest.skip("the stand-in has no sparse tensors")
     elif name == "torch-gpu":
         pretend_to_be_a_gpu(monkeypatch)
     elif name == "triton":

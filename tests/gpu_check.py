@@ -68,7 +68,9 @@ PARTS = {
     "cuda": rows("cuda", 1 / 8),
     "triton": rows("triton", 1 / 2),
     "torch": rows("torch-gpu", 1 / 8),
-    "nccl": Part(200, [*PYTEST, "tests/test_gpu_distributed.py"]),
+    "nccl": Part(
+        200, [*PYTEST, "tests/test_gpu_distributed.py", "--targets=cuda,triton,torch-gpu"]
+    ),
     "memcheck": sanitized("memcheck", "cuda,triton"),
     "racecheck": sanitized("racecheck", "cuda"),
     "bfloat16": timed(40, "bench", BFLOAT16),
@@ -92,6 +94,11 @@ def wait_for(process, seconds):
         return "out of time"
 
 
+def together(function, names):
+    with ThreadPoolExecutor(len(PARTS)) as pool:
+        yield from pool.map(function, names)
+
+
 class Check:
     def __init__(self, out, patience):
         self.out, self.patience = out, patience
@@ -110,26 +117,28 @@ class Check:
             problem = wait_for(process, seconds * self.patience)
         return Outcome(name, problem, time.monotonic() - start, path.read_text(errors="replace"))
 
-    def compile(self, name, seconds, folder, **environment):
-        places = [f"--build-lib={folder}", f"--build-temp={folder}/temp"]
-        command = [sys.executable, "setup.py", "build_ext", *places]
-        return self.run(name, seconds, command, **environment)
+    def compile(self, name, folder):
+        places = [f"--build-lib={folder / name}", f"--build-temp={folder / name}/temp"]
+        compilers = {"CUDACXX": "absent"} if name == "build-cpu" else {}
+        return self.run(name, 190, [sys.executable, "setup.py", "build_ext", *places], **compilers)
 
     def install(self, wants_cuda):
-        """Native modules are kept by the hash of their sources. The Python is installed afresh."""
+        """Native modules are kept by the hash of their sources. The Python is installed afresh.
+
+        The CPU's module is also built apart, so that Triton is tested whatever becomes of CUDA.
+        """
         sources = sorted(path for pattern in NATIVE_SOURCES for path in ROOT.glob(pattern))
         texts = b"".join(path.read_bytes() for path in sources if path.suffix != ".pyc")
         folder = BUILDS / f"{sys.implementation.cache_tag}-{hashlib.sha256(texts).hexdigest()[:12]}"
-        if wants_cuda and not any(folder.glob("mmopt/_cuda.*")):
-            yield self.compile("build", 150, folder)
-        if not any(folder.glob("mmopt/_cpu.*")):  # with it, Triton can still be tested
-            yield self.compile("build-without-cuda", 50, folder, CUDACXX="absent")
+        kinds = ["cpu", "cuda"] if wants_cuda else ["cpu"]
+        missing = [f"build-{kind}" for kind in kinds if not any(folder.glob(f"*/mmopt/_{kind}.*"))]
+        yield from together(lambda name: self.compile(name, folder), missing)
         for stale in (SITE, ROOT / "build/lib"):
             shutil.rmtree(stale, ignore_errors=True)
         offline = ["--no-index", "--no-deps", "--no-build-isolation", f"--target={SITE}"]
         command = [sys.executable, "-m", "pip", "install", *offline, "."]
         yield self.run("install", 20, command, CXX="absent")
-        for module in folder.glob("mmopt/*.so"):
+        for module in folder.glob("*/mmopt/*.so"):
             shutil.copy(module, SITE / "mmopt")
 
     def part(self, name):
@@ -145,8 +154,7 @@ class Check:
     def outcomes(self, names):
         yield from self.install(wants_cuda=bool(set(names) - {"triton", "torch"}))
         parts = [name for name in PARTS if name in names]
-        with ThreadPoolExecutor(len(PARTS)) as pool:
-            yield from pool.map(self.part, [name for name in parts if not PARTS[name].is_timed])
+        yield from together(self.part, [name for name in parts if not PARTS[name].is_timed])
         yield from map(self.part, [name for name in parts if PARTS[name].is_timed])
 
 

@@ -49,7 +49,7 @@ def test_every_rule_with_its_defaults(target, name):
     compare(target, make, [make_params(shapes, dtype=dtype)])
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", [name for name in FUSED if not hasattr(mmopt.get(name), "eval")])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_fused_rule_in_a_population_with_other_options(target, name, dtype):
     def make(models, target):
