@@ -22,6 +22,13 @@ def mlp():
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
 
 
+def perceptron(width=8):
+    return nn.Sequential(
+        *(nn.Linear(4, width), nn.ReLU(), nn.Linear(width, width, bias=False), nn.ReLU()),
+        *(nn.Linear(width, 2), nn.Tanh(), nn.ReLU()),
+    )
+
+
 def flatten(_, x):
     return x.view(len(x), -1)
 
@@ -117,6 +124,8 @@ def tokens(*lead):
 
 BATCHED = {
     "mlp": (mlp, vectors),
+    "activations": (perceptron, vectors),
+    "wide": (lambda: perceptron(300), vectors),
     "one vector": (mlp, lambda *lead: torch.randn(*lead, 4)),
     "cnn": (cnn, images),
     "channels last": (lambda: cnn()[:7].to(memory_format=torch.channels_last), images),
@@ -133,7 +142,7 @@ LOOPED = {
     "GRU": (recurrent(nn.GRU), vectors),
     "failed": (lambda: nn.Sequential(nn.BatchNorm1d(4, momentum=None), mlp()), vectors),
     "RuntimeError": (custom(branch_after_norm, norm=nn.BatchNorm1d(4)), vectors),
-    "checkpointing": (custom(lambda m, x: checkpoint(m.net, x, use_reentrant=False)), vectors),
+    "batching failed": (custom(lambda m, x: checkpoint(m.net, x, use_reentrant=False)), vectors),
     "changes an attribute": (custom(count_calls, calls=0), vectors),
     "an attribute of": (custom(keep_outputs, seen=[]), vectors),
     "assigns 'average'": (custom(assign_average, average=nn.Buffer(torch.zeros(2))), vectors),
@@ -398,6 +407,20 @@ def test_any_history_of_gradients_matches_the_loop():
     assert_close(*(models.state_dict() for models in pair))
 
 
+def test_a_wide_gradient_takes_the_memory_of_the_last_only_when_that_is_free():
+    stack, looped = settled(lambda: perceptron(300))
+    check_pass(stack, looped, vectors())
+    weight = stack["1"][2].weight
+    address = weight.grad.data_ptr()
+    for holds_it in (False, True):
+        held, before = weight.grad if holds_it else None, weight.grad.clone()
+        stack.zero_grad()
+        looped.zero_grad()
+        check_pass(stack, looped, vectors())
+        assert (weight.grad.data_ptr() != address) == holds_it
+    assert torch.equal(held, before)
+
+
 def test_a_pass_made_before_members_change_still_reaches_them():
     stack, looped = settled()
     batch = vectors()
@@ -421,6 +444,40 @@ def test_autograd_can_name_the_members_and_differentiate_twice():
             loss = slope.square().sum() + outputs.sum()
             found.append(torch.autograd.grad(loss, list(models.parameters())))
         assert_close(*found)
+
+
+def test_naming_the_members_after_a_plain_pass_raises_once():
+    stack, looped = settled()
+    batch = vectors()
+    with pytest.raises(RuntimeError, match="call the stack again"):
+        stack(batch).sum().backward(inputs=list(stack.parameters()))
+    stack(batch).sum().backward(inputs=list(stack.parameters()))
+    in_loop(looped, batch).sum().backward()
+    assert_close(grads(stack), grads(looped))
+
+
+def test_ddp_reduces_every_gradient(tmp_path):
+    def double(_, bucket):
+        (done := torch.futures.Future()).set_result(2 * bucket.buffer())
+        return done
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        stack, looped = settled(cnn, images)
+        wrapped = nn.parallel.DistributedDataParallel(stack)
+        wrapped.register_comm_hook(None, double)
+        for _ in range(3):
+            first, second = images(), images()
+            wrapped.zero_grad()
+            with wrapped.no_sync():
+                wrapped(first).mean().backward()
+            wrapped(second).mean().backward()
+            looped.zero_grad()
+            (2 * (in_loop(looped, first).mean() + in_loop(looped, second).mean())).backward()
+            assert_close(grads(stack), grads(looped))
+        assert stack.fallback is None
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_inside_transforms_and_checkpoints():
@@ -525,6 +582,36 @@ def test_lazy_members_batch_once_they_are_made():
     batch = vectors()
     assert_close(stack(batch), stack(batch))
     assert stack.fallback is None
+
+
+def test_shapes_on_which_a_loop_is_faster():
+    stack, looped = twins(lambda: nn.Linear(1, 512))
+    with torch.no_grad():
+        for rows, loops in ((2048, True), (8, False)):
+            batch = torch.randn(rows, 1)
+            assert_close(stack(batch), in_loop(looped, batch))
+            assert (stack.fallback is not None) == loops
+    stack, looped = twins(cnn, count=1)
+    check_pass(stack, looped, images())
+    assert "one member" in stack.fallback
+
+
+@pytest.mark.parametrize("name", ["Bert", "GPT2", "Llama"])
+def test_models_of_transformers(name):
+    import transformers
+
+    sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = getattr(transformers, f"{name}Config")(**sizes, intermediate_size=8, use_cache=False)
+    stack, looped = twins(lambda: transformers.AutoModel.from_config(copy.deepcopy(config)).eval())
+    batch, mask = tokens(), torch.arange(6) < torch.tensor([[6], [4], [2]])
+    for _ in range(3):
+        ours = stack(batch, attention_mask=mask).last_hidden_state
+    theirs = [model(batch, attention_mask=mask).last_hidden_state for model in looped.values()]
+    assert stack.fallback is None
+    assert_close(ours, torch.stack(theirs))
+    ours[..., 0].mean().backward()
+    torch.stack(theirs)[..., 0].mean().backward()
+    assert_close(grads(stack), grads(looped))
 
 
 def test_bad_input():

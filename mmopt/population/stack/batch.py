@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
 from .batching import Batching, Trial
-from .columns import Column
+from .columns import Column, operands
 from .likeness import Member
+from .linear import Perceptron
 from .operators import Unbatchable
 from .results import unbatched
 from .watch import Parts, Snapshot, Watch
@@ -34,6 +34,9 @@ class Call(NamedTuple):
 
     def _is_flat(self) -> bool:
         return not self.kwargs and all(type(arg) is Tensor for arg in self.args)
+
+    def is_one_batch_of_vectors(self) -> bool:
+        return self._is_flat() and self.args[0].dim() == 2 + self.has_rows
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "Call":
         if self._is_flat():
@@ -77,8 +80,11 @@ class Batch:
             if not isinstance(tensor, nn.Parameter) and first.paths[id(tensor)] == path
         }
         self._common_buffers = self._buffers.keys() - columns.keys()
+        is_perceptron = Perceptron.suits(first.module, columns)
+        self._perceptron = Perceptron(first.module, columns) if is_perceptron else None
         self._aliases = aliases
         self._addresses = list(map(Tensor.data_ptr, aliases))
+        _keep_freed_memory()
         self._watch, self._first = Watch(parts), Snapshot(first.parts)
         self._proven: dict[tuple[Any, ...], list[str]] = {}
         """The kinds of call that have been batched, and the buffers that each writes."""
@@ -97,6 +103,8 @@ class Batch:
     def run(self, call: Call, signature: tuple[Any, ...]) -> Any:
         """Raises Unbatchable, with nothing changed, where a loop has to do it."""
         written = self._proven.get(signature)
+        if written is not None and self._perceptron and call.is_one_batch_of_vectors():
+            return self._perceptron(operands(self.columns), call.args[0])
         paths = self._buffers if written is None else written
         before = {path: self._buffers[path].clone() for path in paths}
         try:
@@ -111,12 +119,13 @@ class Batch:
 
     def _try(self, call: Call, signature: tuple[Any, ...], before: dict[str, Tensor]) -> Any:
         """The first pass of its kind, which is checked more closely."""
+        if self.size == 1 and not self._perceptron:
+            raise Unbatchable("one member runs faster by itself")
         weights = [column.stacked for column in self.columns if column.are_parameters]
-        result = self._pass(call, trial := Trial(self.size, [*weights, *call.tensors()]))
+        result = self._pass(call, Trial(self.size, [*weights, *call.tensors()]))
         written = self._changed(before)
         if common := self._common_buffers.intersection(written):
             raise Unbatchable(f"each member updates {min(common)!r}, which all of them hold")
-        trial.check_speed()
         if len(self._proven) >= _MOST_SIGNATURES:
             self._proven.clear()
         self._proven[signature] = written
@@ -131,14 +140,12 @@ class Batch:
         ]
 
     def _pass(self, call: Call, batching: Batching) -> Any:
-        # DDP waits for each member's parameter to get its gradient from autograd.
-        reach_members = DistributedDataParallel._active_ddp_module is not None
-        operands = [column.operand(reach_members) for column in self.columns]
+        stacked = operands(self.columns)
         try:
             with batching.level():
                 if call.has_rows:
                     call = call.with_tensors(map(batching.wrap, call.tensors()))
-                weights = list(map(batching.wrap, operands))
+                weights = list(map(batching.wrap, stacked))
                 self._put(weights)
                 with batching:
                     result = self._module(*call.args, **call.kwargs)
@@ -166,3 +173,13 @@ class Batch:
     def _put(self, tensors: list[Tensor]) -> None:
         for (registry, key), tensor in self._holders(tensors):
             registry[key] = tensor
+
+
+def _keep_freed_memory() -> None:
+    """Allocates a block, and frees it untouched.
+
+    glibc returns free memory to the system beyond twice the largest block that it has seen freed,
+    up to 32 MiB. A stack's activations would then be faulted in anew at every step, which takes
+    longer than the pass.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

@@ -25,6 +25,11 @@ _open_attention = types.FunctionType(
 )
 _GET_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
+# A loop without gradients frees each member's activations before the next, and so stays in cache.
+_CACHE_BYTES = 8 << 20
+_BUSY_BYTES = 1 << 17
+"""From this size of one member's activation, an operator's overhead no longer matters."""
+
 
 class Batching(TorchFunctionMode):
     """Inside `level()`, a wrapped tensor looks like one member's and stands for all members'.
@@ -109,11 +114,12 @@ class Batching(TorchFunctionMode):
 
 
 class Trial(Batching):
-    """Also refuses writes that could not be undone, and sizes up the work."""
+    """Also refuses writes that could not be undone, and passes that are known to be slower."""
 
     def __init__(self, size: int, protected: Sequence[Tensor]) -> None:
         super().__init__(size)
         self._protected = set(map(_storage, protected)) - {0}
+        self._differentiates = torch.is_grad_enabled()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -125,10 +131,12 @@ class Trial(Batching):
             rows = _functorch._unwrap_batched(target, self._level)[0]
             if _storage(rows) in self._protected:
                 raise Unbatchable(f"forward() changes a weight or an input in place, with {name}")
-        return super().__torch_function__(func, types, args, kwargs)
-
-    def check_speed(self) -> None:
-        pass
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func in RULES and not self._differentiates:
+            rows = _functorch._unwrap_batched(result, self._level)[0]
+            if rows.is_cpu and rows.nbytes > max(_CACHE_BYTES, self.size * _BUSY_BYTES):
+                raise Unbatchable("without gradients, a loop is faster on activations this large")
+        return result
 
 
 def _storage(tensor: Tensor) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 _BASE: Any = torch._C.TensorBase
 own_grad = _BASE.grad.__get__
@@ -101,6 +102,18 @@ class Column:
                     member.data = member.data.clone()
 
 
+def operands(columns: Sequence[Column]) -> list[Tensor]:
+    # DDP waits for each member's parameter to get its gradient from autograd.
+    reach_members = DistributedDataParallel._active_ddp_module is not None
+    found = [column.operand(reach_members) for column in columns]
+    if torch.is_grad_enabled():
+        for index in reversed(range(len(found))):
+            if found[index].requires_grad and found[index].is_leaf:
+                found[index] = _Alarm.apply(columns, found[index], columns[index].members[0])
+                break
+    return found
+
+
 def _has_hooks(param: Tensor) -> bool:
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
 
@@ -137,6 +150,26 @@ class _Gather(torch.autograd.Function):
         return None, None, grad, *[None] * len(column.members)
 
 
+class _Alarm(torch.autograd.Function):
+    """One edge to a member, without which `backward(inputs=...)` would do nothing in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, columns: Sequence[Column], stacked: Tensor, _: Tensor) -> Tensor:
+        ctx.columns = columns
+        return stacked.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.autograd._is_checkpoint_valid():  # it names no inputs
+            return None, grad, None
+        for column in ctx.columns:
+            column.was_asked_for = column.needs_members = True
+        raise RuntimeError(
+            "this backward pass names parameters of a Stack, whose graph no longer led to each "
+            "member because earlier passes were plain. From now on it does: call the stack again."
+        )
+
+
 class StackedParameter(nn.Parameter):
     """A parameter that is a row of a column. Its copies and pickles are plain parameters."""
 
@@ -150,7 +183,7 @@ class StackedParameter(nn.Parameter):
         vars(plain).update({key: value for key, value in vars(self).items() if key != "column"})
         return plain.__reduce_ex__(protocol)
 
-    def __repr__(self) -> str:
+    def __repr__(self, **_: Any) -> str:
         return repr(nn.Parameter(self.data, self.requires_grad))
 
     @property

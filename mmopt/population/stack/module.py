@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -178,13 +179,11 @@ class Stack(nn.ModuleDict):
         parts = Parts(containers={0: self._modules})
         if not self._modules:
             raise ValueError("the stack is empty: add a member")
-        first = Member(*next(iter(self.items())))
-        members = []
-        for name, model in self.items():
-            members.append(member := Member(name, model) if members else first)
+        first, *others = members = [Member(*pair) for pair in self.items()]
+        for member in others:
             if reason := unlike_tensors(first, member):
-                return Refusal(reason, lambda: self._still_unlike(first, member, reason))
-        for member in members[1:] or members:
+                return Refusal(reason, partial(self._still_unlike, first, member, reason))
+        for member in others or members:
             if reason := unlike_behaviour(first, member):
                 # While these two stay as they are, the others do not matter.
                 parts.update(first.parts)

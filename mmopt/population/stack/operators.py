@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .linear import batched_linear
+
 
 class Unbatchable(Exception):
     """The members have to run in a loop. The message says why."""
@@ -40,50 +42,14 @@ def _differ(*operands: Any) -> bool:
     return Rows in map(type, operands)
 
 
-def _autocast(*tensors: Any) -> tuple[Any, ...]:
-    """What autocast would hand a matrix product."""
-    if not torch._C._is_any_autocast_enabled():
-        return tensors
-    if not torch.is_autocast_enabled(device := tensors[0].device.type):
-        return tensors
-    narrow = torch.get_autocast_dtype(device)
-    kinds = (torch.float32, torch.float16, torch.bfloat16)
-    return tuple(t.to(narrow) if t is not None and t.dtype in kinds else t for t in tensors)
-
-
-class _Linear(torch.autograd.Function):
-    """`baddbmm` alone gives the weight's gradient transposed, and autograd then copies it."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        if bias is None:
-            return inputs.bmm(weight.mT)
-        return bias.unsqueeze(1).baddbmm(inputs, weight.mT)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        of_inputs, of_weight, of_bias = ctx.needs_input_grad
-        return (
-            grad.bmm(weight.conj()) if of_inputs else None,
-            grad.mT.bmm(inputs.conj()) if of_weight else None,
-            grad.sum(1) if of_bias else None,
-        )
-
-
-def linear(size: int, input: Operand, weight: Operand, bias: Any = None) -> Tensor | None:
+def linear(size: int, input: Operand, weight: Any, bias: Any = None) -> Tensor | None:
     if not _differ(weight, bias):
         return functional.linear(input.all, weight, bias) if isinstance(input, Rows) else None
     inputs, weights = _rows(size, input), _rows(size, weight)
     biases = None if bias is None else _rows(size, bias)
     if weights.dim() != 3 or (biases is not None and biases.dim() != 2):
         return None
-    if inputs.dim() == 3:
-        return _Linear.apply(*_autocast(inputs, weights, biases))
-    flat = inputs.reshape(size, inputs.shape[1:-1].numel(), inputs.shape[-1])
-    outputs = _Linear.apply(*_autocast(flat, weights, biases))
-    return outputs.view(*inputs.shape[:-1], weights.shape[1])
+    return batched_linear(inputs, weights, biases)
 
 
 def addmm(size: int, input: Operand, mat1: Operand, mat2: Operand, **scales: Any) -> Tensor | None:
@@ -126,8 +92,20 @@ def convolution(
         return outputs.unflatten(0, (size, -1))
     if isinstance(input, Rows) or groups > 1:
         input, groups = _as_channels(size, input), size * groups
-    outputs = convolve(input, _flat(size, weight), _flat(size, bias), *geometry, groups)
-    return _from_channels(size, outputs)
+    filters = _flat(size, weight)
+    # With channels last, those of all members fill the CPU's vectors, here and in the pooling that
+    # follows. The filters are then converted too, which is worth it only while they are small.
+    if input.is_cpu and input.dim() == 4 and filters.numel() <= 2 * input.numel():
+        input = input.to(memory_format=torch.channels_last)
+    return _from_channels(size, convolve(input, filters, _flat(size, bias), *geometry, groups))
+
+
+def pooling(
+    pool: Callable[..., Tensor], size: int, input: Operand, *rest: Any, **named: Any
+) -> Tensor | None:
+    if not isinstance(input, Rows) or input.all.dim() != 5 or input.all.is_contiguous():
+        return None
+    return _from_channels(size, pool(_as_channels(size, input), *rest, **named))
 
 
 def batch_norm(
@@ -146,9 +124,9 @@ def batch_norm(
         return None
     if training and any(isinstance(tensor, Tensor) for tensor in statistics):
         raise Unbatchable("each member updates the statistics of a BatchNorm that all of them hold")
-    per_channel = (_flat(size, operand) for operand in (*statistics, weight, bias))
+    mean, var, scale, shift = (_flat(size, operand) for operand in (*statistics, weight, bias))
     outputs = functional.batch_norm(
-        _as_channels(size, input), *per_channel, training, momentum, eps
+        _as_channels(size, input), mean, var, scale, shift, training, momentum, eps
     )
     return _from_channels(size, outputs)
 
@@ -231,16 +209,20 @@ def attention(
         batch = max(tensor.shape[1] for tensor in tensors)
         tensors = [t.expand(size, batch, *t.shape[2:]).flatten(0, 1) for t in tensors]
     mask = tensors[3] if len(tensors) > 3 else attn_mask
-    mixed = functional.scaled_dot_product_attention(*tensors[:3], mask, *rest, **named)
+    mixed = functional.scaled_dot_product_attention(
+        tensors[0], tensors[1], tensors[2], mask, *rest, **named
+    )
     return (
         mixed.unflatten(0, (size, -1)) if rank > 4 else mixed.squeeze(1) if own_rank < 4 else mixed
     )
 
 
+_POOLS = functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d
 RULES: dict[Any, Callable[..., Tensor | None]] = {
     functional.linear: linear,
     torch.addmm: addmm,
     **{f: partial(convolution, f) for f in (torch.conv1d, torch.conv2d, torch.conv3d)},
+    **{f: partial(pooling, f) for f in _POOLS},
     functional.batch_norm: batch_norm,
     functional.group_norm: group_norm,
     functional.layer_norm: layer_norm,

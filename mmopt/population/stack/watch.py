@@ -94,7 +94,7 @@ class Snapshot(Watch):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        watched = (*self._namespaces, *self._containers, *self._hooks)
+        watched: tuple[Any, ...] = (*self._namespaces, *self._containers, *self._hooks)
         self._copies = [(found, copy.copy(found)) for found in watched if hasattr(found, "clear")]
 
     def restore(self) -> None:
