@@ -12,8 +12,8 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="report versions and backends, and check a step on each")
     run = commands.add_parser("demo", help="train a few small transformers together")
-    run.add_argument("--updates", type=int, default=500)
-    run.add_argument("--models", type=int, default=4)
+    run.add_argument("--updates", type=int, default=300)
+    run.add_argument("--models", type=int, default=16)
     run.add_argument(
         "--plot", type=Path, default=Path("mmopt-demo.png"), help="where to save the curves"
     )

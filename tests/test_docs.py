@@ -40,7 +40,7 @@ def distance(a, b):
 
 def test_every_page_with_code_is_run_and_every_link_leads_somewhere():
     with_code = {page.stem for page in PAGES if blocks(page)}
-    assert with_code == {"README", "porting", "integrations", "recipes", "new-rule"}
+    assert with_code == {"README", "porting", "integrations", "recipes", "new-rule", "stack"}
     for page in PAGES:
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / link if link else page
@@ -108,6 +108,14 @@ def test_recipes(run):
     assert names["multi_task"].state[names["trunk"].weight]["step"] == 20
     assert_same(names["anchor"].state_dict(), start.state_dict())
     assert 0 < distance(names["student"], start) < moved[2]
+
+
+def test_stack(run):
+    names = run("docs/stack.md")
+    assert [names[stack].fallback for stack in ("ensemble", "trials", "critics")] == [None] * 3
+    assert (names["prediction"] - names["y"]).square().mean() < names["y"].var() / 2
+    assert names["best"] == "fast"
+    assert abs(names["actor"](names["state"]).tanh().mean() - 0.5) < 0.25
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

@@ -1,11 +1,13 @@
-"""Trains a few small transformers together, each on its own shard of text."""
+"""Trains small transformers as one stack, each on its own shard of text, and again in a loop."""
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
+from torch import Tensor
 from tqdm import trange
 
 import mmopt
@@ -13,59 +15,76 @@ import mmopt
 from .plot import save_curves
 from .stock import StockStep
 from .stopwatch import seconds
-from .tiny_gpt import TinyGPT, held_out_loss, load_text, loss_on, sample
+from .tiny_gpt import TinyGPT, held_out_loss, load_text, loss_on, losses_on, sample
 
-LR, CLIP, SHARING, SYNC = 6e-3, 1.0, 0.2, 0.1
-EVALUATIONS = 8
+LR, CLIP, SHARING, SYNC = 1e-2, 1.0, 0.2, 0.1
+WIDTH, BATCH, EVALUATIONS = 32, 2, 8
 
 
-def _step_times(models: dict[str, TinyGPT]) -> tuple[float, float]:
-    """mmopt's and stock PyTorch's, in turn, on copies that have the last gradients."""
-    ours, theirs = copy.deepcopy(models), copy.deepcopy(models)
-    lists = [list(model.parameters()) for model in theirs.values()]
-    steps = (
-        mmopt.MultiModelOptimizer(ours, LR, clip_grad_norm=CLIP, sync_frequency=1).step,
-        StockStep(lists, list(zip(*lists, strict=True)), CLIP, SHARING, SYNC, lr=LR).step,
+def _stacked_update(stack: mmopt.Stack) -> Callable[[Tensor, float], None]:
+    optimizer = mmopt.MultiModelOptimizer(
+        stack, clip_grad_norm=CLIP, sharing_ratio=SHARING, sync_ratio=SYNC, sync_frequency=1
     )
-    for copies in (ours, theirs):
-        for name, model in copies.items():
-            for param, source in zip(model.parameters(), models[name].parameters(), strict=True):
-                param.grad = copy.deepcopy(source.grad)
-    rounds = [[seconds(step) for step in steps] for _ in range(50)]
-    return median(row[0] for row in rounds), median(row[1] for row in rounds)
+
+    def update(batches: Tensor, lr: float) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.zero_grad()
+        losses_on(stack, batches).sum().backward()
+        optimizer.step()
+
+    return update
+
+
+def _looped_update(models: list[TinyGPT]) -> Callable[[Tensor, float], None]:
+    lists = [list(model.parameters()) for model in models]
+    stock = StockStep(lists, list(zip(*lists, strict=True)), CLIP, SHARING, SYNC)
+
+    def update(batches: Tensor, lr: float) -> None:
+        stock.optimizer.param_groups[0]["lr"] = lr
+        stock.optimizer.zero_grad()
+        for model, batch in zip(models, batches, strict=True):
+            loss_on(model, batch).backward()
+        stock.step()
+
+    return update
+
+
+def _run(updates: int, count: int, plot: Path) -> None:
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    text, start = load_text(), TinyGPT(WIDTH).to(device)
+    shards = text["train"].tensor_split(count)
+    ours, theirs = ([copy.deepcopy(start) for _ in range(count)] for _ in range(2))
+    runs = {"mmopt.Stack": _stacked_update(mmopt.Stack(ours)), "loop": _looped_update(theirs)}
+    firsts = dict(zip(runs, (ours[0], theirs[0]), strict=True))
+
+    times, curves = dict.fromkeys(runs, 0.0), defaultdict(list)
+    for update in (progress := trange(1, updates + 1, desc="training", unit="update")):
+        batches = torch.stack([sample(shard, BATCH) for shard in shards]).to(device)
+        lr = LR * min(1, 20 * update / updates, 2 * (updates - update + 1) / updates)
+        for name, run in runs.items():
+            times[name] += seconds(partial(run, batches, lr))
+        if (updates - update) % max(1, updates // EVALUATIONS) == 0:
+            for name, model in firsts.items():
+                curves[name].append((update, held_out_loss([model], text["dev"])))
+            progress.set_postfix(held_out=f"{curves['mmopt.Stack'][-1][1]:.3f}")
+
+    stacked, looped = times.values()
+    print(f"\n{updates} updates of {count} models: forward, backward, clip, share, AdamW and sync")
+    print(f"  mmopt.Stack              {stacked:5.1f} s ({looped / stacked:.1f}x as fast)")
+    print(f"  a loop in stock PyTorch  {looped:5.1f} s")
+    print(save_curves(curves, "held-out loss (nats per byte)", plot))
+    print("\nHeld-out loss of the first model, nats per byte")
+    for name, points in curves.items():
+        print(f"  {name:13}{points[-1][1]:.3f}")
 
 
 def main(updates: int, count: int, plot: Path) -> None:
-    torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    text, merged = load_text(), TinyGPT().to(device)
-    models = {f"model{index}": copy.deepcopy(merged) for index in range(count)}
-    shards = text["train"].tensor_split(count)
-    optimizer = mmopt.MultiModelOptimizer(
-        models, LR, clip_grad_norm=CLIP, sharing_ratio=SHARING, sync_ratio=SYNC, sync_frequency=1
-    )
-    scheduler = mmopt.MultiModelScheduler(optimizer, updates, warmup_steps=updates // 20)
-
-    curves = defaultdict(list)
-    for update in (progress := trange(1, updates + 1, desc="training", unit="update")):
-        optimizer.zero_grad()
-        for (name, model), shard in zip(models.items(), shards, strict=True):
-            loss = loss_on(model, sample(shard, 16).to(device))
-            loss.backward()
-            optimizer.log_metrics({name: loss})
-        optimizer.step()
-        scheduler.step()
-        if (updates - update) % max(1, updates // EVALUATIONS) == 0:
-            merged.load_state_dict(optimizer.averaged_state_dict())
-            for name, model in {**models, "merged": merged}.items():
-                curves[name].append((update, held_out_loss([model], text["dev"])))
-            progress.set_postfix(held_out=f"{curves['merged'][-1][1]:.3f}")
-
-    ours, stock = _step_times(models)
-    print(f"\n{optimizer.summary()}\n")
-    print(f"Clip + share + AdamW + sync: {ours * 1e3:.2f} ms a step;", end=" ")
-    print(f"stock PyTorch {stock * 1e3:.2f} ms ({stock / ours:.1f}x)")
-    print(save_curves(curves, "held-out loss (nats per byte)", plot))
-    print("\nHeld-out loss, nats per byte")
-    for name, points in curves.items():
-        print(f"  {name:8}{points[-1][1]:.3f}")
+    # These models are too small for threads, which stall whenever another process takes a core.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        _run(updates, count, plot)
+    finally:
+        torch.set_num_threads(threads)

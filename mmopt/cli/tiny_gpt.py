@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..population.stack.module import Stack
+
 CONTEXT = 48
 VOCABULARY = 128
 
@@ -64,6 +66,13 @@ def sample(text: Tensor, size: int, generator: torch.Generator | None = None) ->
 
 def loss_on(model: nn.Module, batch: Tensor) -> Tensor:
     return functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
+
+def losses_on(stack: Stack, batches: Tensor) -> Tensor:
+    """Each member's loss on its own batch."""
+    logits, targets = stack.each(batches[..., :-1]), batches[..., 1:]
+    losses = functional.cross_entropy(logits.flatten(0, 2), targets.flatten(), reduction="none")
+    return losses.view(len(stack), -1).mean(1)
 
 
 @torch.no_grad()

@@ -1,0 +1,187 @@
+"""Whole training steps of a population: forward, backward, a clip for each model, and AdamW."""
+
+import copy
+from functools import partial
+from itertools import pairwise
+from statistics import median
+
+import pytest
+import torch
+from tensors import DEVICE
+from torch import nn
+from torch.func import functional_call, stack_module_state, vmap
+from torch.nn import functional
+
+import mmopt
+from mmopt.cli import tiny_gpt
+from mmopt.cli.stock import StockStep
+from mmopt.cli.stopwatch import seconds
+
+CLIP = 1.0
+# A large eps keeps rounding from deciding the sign of an update, so the entrants can be compared.
+ADAMW = {"lr": 1e-3, "eps": 1e-4, "weight_decay": 0.01}
+
+
+def mlp(widths, batch):
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return (
+        nn.Sequential(*layers[:-1]),
+        torch.randn(batch, widths[0]),
+        torch.randn(batch, widths[-1]),
+    )
+
+
+def transformer(width=32, batch=4, length=16):
+    text = torch.randint(tiny_gpt.VOCABULARY, (batch, length + 1))
+    return tiny_gpt.TinyGPT(width), text[:, :-1], text[:, 1:]
+
+
+def cnn(width=8, batch=8, side=12):
+    def stage(*channels):
+        norm = nn.BatchNorm2d(channels[1])
+        return nn.Conv2d(*channels, 3, padding=1), norm, nn.ReLU(), nn.MaxPool2d(2)
+
+    head = nn.Linear(2 * width * (side // 4) ** 2, 10)
+    model = nn.Sequential(*stage(1, width), *stage(width, 2 * width), nn.Flatten(), head)
+    return model, torch.randn(batch, 1, side, side), torch.randint(10, (batch,))
+
+
+# The members, a maker of one with its batch, and the ratios wanted on a CPU over the loop and vmap.
+POPULATIONS = {
+    "64 MLPs 8-32-32-1": (64, partial(mlp, (8, 32, 32, 1), 32), 20, 2),
+    "24 MLPs 17-96-96-6": (24, partial(mlp, (17, 96, 96, 6), 64), 5, 1.7),
+    "10 critics 23-256-256-1": (10, partial(mlp, (23, 256, 256, 1), 256), 1.45, 1.2),
+    "32 MLPs 64-512-512-1": (32, partial(mlp, (64, 512, 512, 1), 16), 1.3, 1.6),
+    "16 tiny transformers": (16, transformer, 2.4, 1.05),
+    "16 small CNNs": (16, cnn, 2.4, 1.05),
+}
+
+
+def mean_loss(outputs, targets):
+    if targets.is_floating_point():
+        return functional.mse_loss(outputs, targets)
+    return functional.cross_entropy(outputs.flatten(0, -2), targets.flatten())
+
+
+def total_loss(rows, targets):
+    """The sum of the members' losses."""
+    return mean_loss(rows, targets.expand(len(rows), *targets.shape)) * len(rows)
+
+
+def multi_model(models):
+    return mmopt.MultiModelOptimizer(models, clip_grad_norm=CLIP, sharing_ratio=0, **ADAMW)
+
+
+def stacked(models, inputs, targets):
+    stack = mmopt.Stack(models)
+    optimizer = multi_model(stack)
+
+    def step():
+        optimizer.zero_grad()
+        (loss := total_loss(stack(inputs), targets)).backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def looped(models, inputs, targets, stock):
+    if stock:
+        update = StockStep([list(model.parameters()) for model in models], [], CLIP, 0, 0, **ADAMW)
+        optimizer = update.optimizer
+    else:
+        update = optimizer = multi_model({str(row): model for row, model in enumerate(models)})
+
+    def step():
+        optimizer.zero_grad()
+        losses = []
+        for model in models:
+            losses.append(mean_loss(model(inputs), targets))
+            losses[-1].backward()
+        update.step()
+        return torch.stack(losses).sum()
+
+    return step
+
+
+def vmapped(models, inputs, targets, compiled=False):
+    params, buffers = stack_module_state(models)
+    optimizer = torch.optim.AdamW(params.values(), fused=True, **ADAMW)
+
+    def forward():
+        rows = vmap(lambda *state: functional_call(models[0], state, inputs))(params, buffers)
+        return total_loss(rows, targets)
+
+    def clip(grads):
+        norms = torch.stack([grad.flatten(1).norm(dim=1) for grad in grads]).norm(dim=0)
+        factors = (CLIP / (norms + 1e-6)).clamp(max=1)
+        for grad in grads:
+            grad.mul_(factors.view(-1, *[1] * (grad.dim() - 1)))
+
+    if compiled:
+        torch.compiler.reset()
+        forward, clip = torch.compile(forward), torch.compile(clip)
+
+    def step():
+        optimizer.zero_grad()
+        (loss := forward()).backward()
+        clip([param.grad for param in params.values()])
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def race_steps(count, make, entrants, rounds=15, clock=seconds):
+    """Each entrant's median time, in interleaved rounds, once they are seen to train alike."""
+    torch.manual_seed(0)
+    models, inputs, targets = zip(*(make() for _ in range(count)), strict=True)
+    models, batch = [model.to(DEVICE) for model in models], (inputs[0], targets[0])
+    batch = [tensor.to(DEVICE) for tensor in batch]
+    steps = {name: build(copy.deepcopy(models), *batch) for name, build in entrants.items()}
+    gains = {}
+    for name, step in steps.items():
+        losses = [step().item() for _ in range(4)]
+        gains[name] = losses[0] - losses[-1]
+    assert gains["stack"] > 0
+    assert gains == pytest.approx(dict.fromkeys(gains, gains["stack"]), rel=1e-2)
+    times = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            step()  # as in training, the caches hold what this entrant left
+            times[name].append(clock(step))
+    return {name: median(values) for name, values in times.items()}
+
+
+ENTRANTS = {
+    "stack": stacked,
+    "loop": partial(looped, stock=True),
+    "mmopt's loop": partial(looped, stock=False),
+    "vmap": vmapped,
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("population", POPULATIONS)
+def test_stack(note, request, population):
+    count, make, *targets = POPULATIONS[population]
+    entrants = dict(ENTRANTS)
+    if request.config.getoption("--compile") != "none":
+        entrants["compiled vmap"] = partial(vmapped, compiled=True)
+    times = race_steps(count, make, entrants)
+    ours = times.pop("stack")
+    ratios = {name: time / ours for name, time in times.items()}
+    line = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in ratios.items())
+    if DEVICE == "cpu":
+        best_vmap = min(ratio for name, ratio in ratios.items() if "vmap" in name)
+        met = ratios["loop"] >= targets[0] and best_vmap >= targets[1]
+        line += "; targets {}x and {}x ".format(*targets) + ("met" if met else "MISSED")
+    note(f"Stack, {population}: {ours * 1e3:.2f} ms; against {line}")
+
+
+def test_stack_grows_linearly(note):
+    make = partial(mlp, (8, 32, 32, 1), 32)
+    each = {n: race_steps(n, make, {"stack": stacked})["stack"] / n for n in (10, 100, 1000)}
+    note(
+        "Stack, a member's share: " + ", ".join(f"{t * 1e6:.1f} µs of {n}" for n, t in each.items())
+    )
