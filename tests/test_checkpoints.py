@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
+import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -111,7 +113,7 @@ DAMAGE = {
     "'max_exp_avg_sq' .* is missing": lambda s: state(s).pop("max_exp_avg_sq"),
     "'step' .* is missing": lambda s: state(s).pop("step"),
     "not a count": lambda s: state(s).update(step=-1),
-    r"has \['velocity'\]": lambda s: state(s).update(velocity=torch.ones(5)),
+    "betas must": lambda s: group(s).update(betas=(0.9,)),
     r"has shape \(4,\), where \(5,\)": lambda s: state(s).update(exp_avg=torch.ones(4)),
     "is torch.int32": lambda s: state(s).update(exp_avg=torch.ones(5).int()),
     "is list": lambda s: state(s).update(exp_avg=[0.0] * 5),
@@ -124,6 +126,7 @@ ONLY_SEVERAL = {
     "name no models": lambda s: group(s).pop("model_name"),
     r"lacks \['step_count'\]": lambda s: group(s).pop("step_count"),
     "step_count must be": lambda s: group(s).update(step_count=-2),
+    r"has \['slow_param'\]": lambda s: state(s).update(slow_param=torch.ones(5)),
     "'grad_sum' .* has shape": lambda s: state(s).update(grad_sum=torch.ones(1)),
     "'grad_count' .* not a count": lambda s: state(s).pop("grad_count"),
 }
@@ -166,8 +169,166 @@ def test_a_checkpoint_is_whole_just_after_an_option_is_turned_on(name, change):
     assert_go_on_alike(source, resumed)
 
 
-def test_hooks_fire_once():
-    _, optimizer = trained(single)
+def around_ours(models):
+    return mmopt.Lookahead(single(models), k=2)
+
+
+def around_torchs(models):
+    return mmopt.Lookahead(torch.optim.AdamW(models[0]), k=2, clip_grad_norm=1.0)
+
+
+def lamb(models):
+    return mmopt.FusedLAMB(models[0])
+
+
+def yogi(models):
+    return mmopt.Yogi(models[0])
+
+
+every_kind = pytest.mark.parametrize(
+    "make", [single, several, around_ours, around_torchs, lamb, yogi]
+)
+
+
+def resumed_from(source, make, models):
+    resumed = make([copies(model) for model in models])
+    resumed.load_state_dict(through_disk(source.state_dict()))
+    return resumed
+
+
+@every_kind
+@pytest.mark.parametrize("steps", [0, 3])
+def test_the_entries_of_wrappers_are_carried_through(make, steps):
+    models, source = trained(make, steps)
+    kept = {"shadow": torch.randn(3, 2).double(), "history": [1, {"x": torch.ones(2)}], "no": None}
+    source.state[models[0][0]].update(kept)
+    source.state["tuner"] = {"scale": torch.tensor(2.0)}
+    resumed = make([copies(model) for model in models])
+    resumed.load_state_dict(through_disk(source.state_dict()))
+    entries = resumed.state[params_of(resumed)[0]]
+    assert_same({key: entries[key] for key in kept}, kept)
+    assert resumed.state["tuner"] == {"scale": 2.0}
+    assert_go_on_alike(source, resumed)
+
+
+@every_kind
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"lr": -1e-9, "weight_decay": -0.1, "betas": (-0.1, 0.9)},
+        {"lr": numpy.float32(0.1), "betas": (numpy.float64(0.8), 0.9), "max_lr": numpy.array(1.0)},
+    ],
+    ids=["out of range", "numpy"],
+)
+def test_whatever_a_scheduler_leaves_in_a_group_is_loaded(make, change):
+    models, source = trained(make)
+    source.param_groups[0].update(change)
+    resumed = resumed_from(source, make, models)
+    assert all(numpy.array_equal(resumed.param_groups[0][key], change[key]) for key in change)
+
+
+@pytest.mark.parametrize("make", [single, around_ours, around_torchs])
+@pytest.mark.parametrize("limit", [None, 0.25])
+def test_a_changed_clip_is_saved(make, limit):
+    models, source = trained(make)
+    source.clip_grad_norm = limit
+    resumed = resumed_from(source, make, models)
+    saved = through_disk(source.state_dict())
+    saved["param_groups"][0]["mmopt_clip_grad_norm"] = -1.0
+    with pytest.raises(ValueError, match="clip_grad_norm must be"):
+        resumed.load_state_dict(saved)
+    assert resumed.clip_grad_norm == limit
+    assert_go_on_alike(source, resumed)
+
+
+def test_lookaheads_changed_settings_are_saved():
+    models, source = trained(around_ours)
+    source.k, source.alpha = 3, 0.25
+    assert_go_on_alike(source, resumed_from(source, around_ours, models))
+
+
+@every_kind
+def test_loading_in_inference_mode(make):
+    models, source = trained(make, models=[make_params(SHAPES, dtype=torch.float64) for _ in "ab"])
+    resumed = make([copies(model) for model in models])
+    saved = through_disk(source.state_dict())
+    with torch.inference_mode():
+        resumed.load_state_dict(saved)
+    assert_go_on_alike(source, resumed)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "RAdam", "Yogi", "AdaBelief", "AdamP"])
+@pytest.mark.parametrize(("scale", "eps", "lost"), [(1e-4, 1e-8, 1), (1e4, 1e-8, 1), (1, 1e-3, 0)])
+def test_squares_that_were_lost_in_float16_are_refused(name, scale, eps, lost):
+    params = make_params([(500,)], dtype=torch.float16)
+    options = {"initial_accumulator": 0} if name == "Yogi" else {}
+    optimizer = mmopt.create(name, params, eps=eps, **options)
+    give_grads(params, scale=scale)
+    optimizer.step()
+    (other := torch.optim.Optimizer(params, {})).load_state_dict(optimizer.state_dict())
+    with pytest.raises(ValueError, match="cast to float16") if lost else nullcontext():
+        optimizer.load_state_dict(other.state_dict())
+    assert optimizer.state[params[0]]["exp_avg"].dtype == torch.float32
+
+
+@every_kind
+def test_hooks_may_replace_the_checkpoint(make):
+    models, source = trained(make)
+    expected = through_disk(source.state_dict())
+    handle = source.register_state_dict_post_hook(lambda _, saved: {"inner": saved})
+    assert_same(saved := through_disk(source.state_dict()), {"inner": expected})
+    handle.remove()
+    resumed = make([copies(model) for model in models])
+    resumed.register_load_state_dict_pre_hook(lambda _, saved: saved["inner"])
+    resumed.load_state_dict(saved)
+    assert_go_on_alike(source, resumed)
+
+
+def test_a_subclass_upgrades_its_checkpoints_in_setstate():
+    class Renaming(mmopt.AdamW):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self.param_groups[0].setdefault("era", "old")
+            for entries in self.state.values():
+                entries["exp_avg"] = entries.pop("momentum")
+
+    models, source = trained(lambda models: mmopt.AdamW(models[0]))
+    saved = through_disk(source.state_dict())
+    for entries in saved["state"].values():
+        entries["momentum"] = entries.pop("exp_avg")
+    resumed = Renaming([{"params": copies(models[0]), "era": "new"}])
+    resumed.load_state_dict(saved)
+    assert resumed.param_groups[0].pop("era") == "old"
+    assert_go_on_alike(source, resumed)
+
+
+def test_lookahead_calls_setstate_and_takes_new_groups():
+    class Counting(mmopt.Lookahead):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self.last_keys = set(state)
+
+    _, optimizer = trained(lambda models: Counting(single(models)))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.last_keys == {"state", "param_groups"}
+    optimizer.param_groups = groups = list(optimizer.param_groups)
+    assert optimizer.optimizer.param_groups is groups
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_named_and_unnamed_groups_do_not_mix(order):
+    first, second = [{"params": named(make_params(SHAPES))}, {"params": make_params(SHAPES)}][
+        ::order
+    ]
+    optimizer = mmopt.AdamW([first])
+    with pytest.raises(ValueError, match="with/without names"):
+        optimizer.add_param_group(second)
+    assert len(optimizer.param_groups) == 1
+
+
+@every_kind
+def test_hooks_fire_once(make):
+    _, optimizer = trained(make)
     calls = []
     for kind in (
         "step_pre",
@@ -230,6 +391,18 @@ def test_distributed_checkpoint_resumes_every_class(tmp_path, name, dtype, flatt
             through_dcp(make, model, source, tmp_path, flatten)
         return
     assert_go_on_alike(source, through_dcp(make, model, source, tmp_path, flatten))
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("inner", [torch.optim.AdamW, partial(mmopt.AdamW, master_weights=True)])
+def test_distributed_checkpoint_resumes_the_lookahead_wrapper(tmp_path, inner, flatten):
+    def make(model):
+        return mmopt.Lookahead(inner(model.parameters()), k=3)
+
+    model = torch.nn.Linear(3, 2, dtype=torch.bfloat16)
+    _, source = trained(lambda _: make(model), steps=5)
+    with pytest.raises(ValueError, match="flatten") if flatten else nullcontext():
+        assert_go_on_alike(source, through_dcp(make, model, source, tmp_path, flatten))
 
 
 @pytest.mark.parametrize("sgd_steps", [0, 1, 3])

@@ -12,6 +12,7 @@ CASES = [
     "what_shards_cannot_do",
     "checkpoint_across_world_sizes",
     "zero_redundancy",
+    "partial_sums_are_refused",
     "population",
     "overflow_in_a_window",
     "nothing_is_sent_between_syncs",

@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 from ..dispatch.choice import check_backend
 from ..plan.state import STORAGE_DEFAULTS
 from ..plan.survey import label_in
+from ..plan.tensors import parameters_of
 from ..rules.definition import Group, Rule
-from . import checkpoint
+from . import checkpoint, shards
+from .checkpoint import CLIP_KEY
 from .options import (
     LIMIT,
     PER_OPTIMIZER,
@@ -22,11 +24,17 @@ from .options import (
     plain_options,
 )
 
+_UNKNOWN: Any = False
+
 
 class FusedOptimizer(Optimizer):
     rule: Rule
     state: defaultdict[Tensor, dict[str, Any]]
     _saves_plain_numbers = False
+    _is_population = False
+    """A population names all its tensors, and saves its own settings."""
+    _wrapper: shards.Wrapper | None = _UNKNOWN
+    """What hides part of the model from this optimizer. The next step finds out, if unknown."""
     _per_optimizer: tuple[str, ...] = (*PER_OPTIMIZER,)
     _kept_on_load: tuple[str, ...] = (*STORAGE_DEFAULTS, checkpoint.FORMAT_KEY, checkpoint.RULE_KEY)
 
@@ -62,12 +70,22 @@ class FusedOptimizer(Optimizer):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. `closure`, if given, runs first, and its result is returned."""
+        if self._wrapper is not None:
+            self._refuse_partial_sums()
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         self._update()
         return loss
+
+    def _refuse_partial_sums(self) -> None:
+        if self._wrapper is _UNKNOWN:
+            wrapper = shards.find_wrapper(self.param_groups)
+            shards.check_rules(self.param_groups, self.rule_of, wrapper)
+            self._wrapper = wrapper
+        if self._wrapper and self.clip_grad_norm is not None:
+            raise shards.partial_clip(self._wrapper)
 
     def _scaling(self) -> dict[str, Any]:
         """What a GradScaler has attached for the length of this call."""
@@ -91,7 +109,13 @@ class FusedOptimizer(Optimizer):
         self._check_new_group(self.defaults | param_group)
         param_group |= plain_options(self.rule_of(self.defaults | param_group), param_group)
         # torch compares the new group with each earlier one, which is quadratic in their number.
-        groups, self.param_groups = self.param_groups, []
+        # So it is shown only whether they have names.
+        groups = self.param_groups
+        self.param_groups = [
+            {key: [] for key in ("params", "param_names") if key in first}
+            for first in groups[:1]
+            if not self._is_population
+        ]
         try:
             super().add_param_group(param_group)
         finally:
@@ -105,23 +129,40 @@ class FusedOptimizer(Optimizer):
         rule = self.rule_of(param_group)
         if "base_lr" in rule.options and param_group["base_lr"] is None:
             param_group["base_lr"] = float(param_group["lr"])
-        param_group.update(checkpoint.stamp(rule))
+        param_group.update(checkpoint.stamp(rule) | self._clip_entry())
         groups.append(param_group)
+        self._wrapper = _UNKNOWN
 
+    @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        for number, group in enumerate(self.param_groups):
-            rule, keys = self.rule_of(group), saved["param_groups"][number]["params"]
-            for index, (param, key) in enumerate(zip(group["params"], keys, strict=True)):
-                if entries := saved["state"].get(key):
-                    label = label_in(group, number, index)
-                    entries = checkpoint.completed(rule, param, group, entries, label)
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        saved = self._packed()
+        return checkpoint.through_hooks(self._optimizer_state_dict_post_hooks, self, saved)
+
+    def _clip_entry(self) -> dict[str, Any]:
+        return {} if self._is_population else {CLIP_KEY: self.clip_grad_norm}
+
+    def _packed(self) -> dict[str, Any]:
+        """The checkpoint before any hook sees it. mmopt's subclasses add to it here."""
+        keys: dict[int, int] = {}
+        for position, param in enumerate(parameters_of(self.param_groups)):
+            keys.setdefault(id(param), position)
+        state = {keys[id(k)] if isinstance(k, Tensor) else k: v for k, v in self.state.items()}
+        groups = []
+        for number, live in enumerate(self.param_groups):
+            live.update(self._clip_entry())
+            groups.append(group := checkpoint.plain({**live, "params": []}))
+            rule = self.rule_of(live)
+            for index, param in enumerate(live["params"]):
+                group["params"].append(key := keys[id(param)])
+                if entries := self.state.get(param):
+                    label = label_in(live, number, index)
+                    entries = checkpoint.completed(rule, param, live, entries, label)
                     if self._saves_plain_numbers:
                         entries = checkpoint.with_plain_numbers(entries, rule)
-                    saved["state"][key] = (
-                        rule.to_saved(entries, group) if rule.to_saved else entries
-                    )
-        return saved
+                    state[key] = rule.to_saved(entries, group) if rule.to_saved else entries
+        return {"state": state, "param_groups": groups}
 
     def _migrated(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint of format 1 as format 2 would hold it. The one given must not be changed.
@@ -149,31 +190,63 @@ class FusedOptimizer(Optimizer):
 
         The 16-bit options stay as they are, and state is converted to suit them.
         """
-        if isinstance(state_dict, dict):
-            state_dict = state_dict.copy()
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = hook(self, state_dict) or state_dict
-        state_dict = self._upgraded(state_dict)
-        pairs = self._pair_groups(state_dict["param_groups"])
-        groups, state = [], {}
-        for number, (live, (saved, keys)) in enumerate(zip(self.param_groups, pairs, strict=True)):
-            groups.append(group := checkpoint.merged_group(live, saved, self._kept_on_load))
-            checkpoint.check_rule(saved, self.rule_of(group))
-            self._check_group(group)
-            for index, (param, key) in enumerate(zip(live["params"], keys, strict=True)):
-                if key in state_dict["state"]:
-                    label = label_in(live, number, index)
-                    state[param] = self._load_entries(param, group, state_dict["state"][key], label)
-        # In place, for schedulers and wrappers that hold the groups or the state.
-        for live, group in zip(self.param_groups, groups, strict=True):
-            if isinstance(rate := live["lr"], Tensor):  # stays one, on its device, as graphs need
-                group["lr"] = torch.full_like(rate, float(group["lr"]))
-            live.update(group)
-        self.state.clear()
-        self.state.update(state)
+        given = state_dict.copy() if isinstance(state_dict, dict) else state_dict
+        given = checkpoint.through_hooks(self._optimizer_load_state_dict_pre_hooks, self, given)
+        # State that is made in inference mode could never be updated outside it.
+        with torch.inference_mode(False):
+            self._load(self._upgraded(given))
         self._loaded()
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        """Checks come after `__setstate__`, where a subclass upgrades its old checkpoints."""
+        pairs = self._pair_groups(saved["param_groups"])
+        listed = {key for group in saved["param_groups"] for key in group["params"]}
+        state = checkpoint.copied({k: v for k, v in saved["state"].items() if k not in listed})
+        groups = []
+        for live, (options, keys) in zip(self.param_groups, pairs, strict=True):
+            groups.append(checkpoint.staged_group(live, options, self._kept_on_load))
+            for param, key in zip(live["params"], keys, strict=True):
+                if key in saved["state"]:
+                    state[param] = dict(saved["state"][key])
+        old_groups, old_state = [dict(group) for group in self.param_groups], dict(self.state)
+        try:
+            self._refill(groups, state)
+            self.__setstate__({"state": self.state, "param_groups": self.param_groups})
+            for number, (old, (options, _)) in enumerate(zip(old_groups, pairs, strict=True)):
+                self._conform_group(number, old, options)
+            if self._clip_entry() and CLIP_KEY in pairs[0][0]:
+                self.clip_grad_norm = pairs[0][0][CLIP_KEY]
+        except BaseException:
+            self._refill(old_groups, old_state)
+            raise
+        self._wrapper = _UNKNOWN
+
+    def _refill(self, groups: Sequence[Group], state: dict[Tensor, Any]) -> None:
+        """In place, for schedulers and wrappers that hold the groups or the state."""
+        for live, contents in [*zip(self.param_groups, groups, strict=True), (self.state, state)]:
+            live.clear()
+            live.update(contents)
+
+    def _conform_group(self, number: int, old: Group, saved: Group) -> None:
+        """Checks a group that has just been filled from `saved`, and copies its state."""
+        group = self.param_groups[number]
+        loaded = set(group)
+        group.update({key: value for key, value in old.items() if key not in loaded})
+        rule = self.rule_of(group)
+        checkpoint.check_rule(saved, rule)
+        usual = rule.options | (self.defaults if rule is self.rule else {})
+        self._check_group(checkpoint.with_usual_numbers(rule, checkpoint.plain(group), usual))
+        if isinstance(rate := old["lr"], Tensor):  # stays one, on its device, as graphs need
+            group["lr"] = torch.full_like(rate, float(group["lr"]))
+        for index, param in enumerate(group["params"]):
+            if (entries := self.state.get(param)) is not None:
+                label = label_in(group, number, index)
+                # Under another class's options, unknown state is that class's and no wrapper's.
+                if not loaded >= rule.options.keys():
+                    checkpoint.check_no_extras(rule, param, group, entries, label)
+                self.state[param] = self._load_entries(param, group, entries, label)
 
     def __getstate__(self) -> dict[str, Any]:
         """torch keeps only three attributes. This drops just hooks and a scheduler's wrapper."""

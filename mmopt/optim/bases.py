@@ -33,8 +33,8 @@ class CountsPerGroup(RuleOptimizer):
     _per_group: ClassVar[Mapping[str, str]]
     """Their keys in a saved group, each with its key in the state. The count comes first."""
 
-    def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
+    def _packed(self) -> dict[str, Any]:
+        saved = super()._packed()
         count = next(iter(self._per_group))
         for group in saved["param_groups"]:
             states = [saved["state"].get(key, {}) for key in group["params"]]
@@ -148,7 +148,8 @@ class AggMoBase(FromTorchOptimizer):
 
     def _show_buffers(self) -> None:
         self._latest_betas = [tuple(group["betas"]) for group in self.param_groups]
-        if all(type(each.get(aggmo.BUFFERS)) is _BuffersByBeta for each in self.state.values()):
+        states = (entries for key, entries in self.state.items() if isinstance(key, Tensor))
+        if all(type(entries.get(aggmo.BUFFERS)) is _BuffersByBeta for entries in states):
             return
         for number, group in enumerate(self.param_groups):
             for param in filter(self.state.get, group["params"]):

@@ -1,19 +1,31 @@
 """Saving and loading. torch's own loader would cast state, alias it, and check nothing."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map
 
 from ..plan.state import COUNT, MASTER_KEYS, StateBuilder, Storage
+from ..plan.tensors import local
 from ..rules.definition import Group, Rule
+from . import options
 
 FORMAT_KEY, RULE_KEY = "mmopt_format", "mmopt_rule"
 """Kept in every group, because torch's tools drop what is stored anywhere else."""
+CLIP_KEY = "mmopt_clip_grad_norm"
 FORMAT = 2
 
 _SAME_STATE = {"adamw": "adam"}
+_POPULATION_KEYS = ("slow_param", "grad_sum")
+"""Carrying these along unused would drop slow weights or gradients in silence."""
+_LARGEST_LOST = 2**-12.5
+"""The largest number whose square is 0 in float16."""
 
 
 def stamp(rule: Rule) -> dict[str, Any]:
@@ -22,6 +34,14 @@ def stamp(rule: Rule) -> dict[str, Any]:
 
 def damaged(problem: str) -> ValueError:
     return ValueError(f"cannot load this checkpoint: {problem}")
+
+
+def through_hooks(hooks: Mapping[int, Callable[..., Any]], optimizer: Optimizer, saved: Any) -> Any:
+    """Runs torch's hooks that may replace a checkpoint."""
+    for hook in hooks.values():
+        if (replaced := hook(optimizer, saved)) is not None:
+            saved = replaced
+    return saved
 
 
 def check_outline(saved: Any, state_key: str = "state") -> None:
@@ -42,8 +62,12 @@ def check_outline(saved: Any, state_key: str = "state") -> None:
                 f"it has format {version}, newer than this mmopt's {FORMAT}: upgrade mmopt"
             )
     listed = {key for group in groups for key in group["params"]}
-    if strays := [key for key in saved[state_key] if key not in listed]:
+    # A key that is no parameter's number belongs to a wrapper.
+    if strays := [key for key in saved[state_key] if key not in listed and isinstance(key, int)]:
         raise damaged(f"it has state for {strays[:5]}, which no group lists")
+    for key, entries in saved[state_key].items():
+        if key in listed and not isinstance(entries, Mapping):
+            raise damaged(f"the state of parameter {key} is a {type(entries).__name__}, not a dict")
 
 
 def is_format_1(saved: Mapping[str, Any]) -> bool:
@@ -73,37 +97,122 @@ def pair_by_position(
     return [(saved, saved["params"]) for saved in saved_groups]
 
 
-def merged_group(live: Group, saved: Group, kept: Iterable[str]) -> dict[str, Any]:
-    """The saved options over the live ones, but for the keys that are `kept` as they are."""
+def plain(value: Any) -> Any:
+    """Without the types of NumPy and of configuration libraries, which `weights_only` refuses."""
+    if type(value) in (tuple, list):
+        return type(value)(map(plain, value))
+    if type(value) is dict:
+        return {key: plain(item) for key, item in value.items()}
+    return value if isinstance(value, tuple | deque) else options.plain(value)
+
+
+def copied(value: Any, device: torch.device | None = None) -> Any:
+    """A deep copy, but for the keys of dicts, which may be parameters."""
+
+    def copy_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().to(device or leaf.device, copy=True)
+        return copy.deepcopy(leaf)
+
+    return tree_map(copy_leaf, value)
+
+
+def staged_group(live: Group, saved: Group, kept: Iterable[str]) -> dict[str, Any]:
+    """A copy of the saved options, but for the keys that are `kept` as they are."""
     own = {key: live[key] for key in ("params", *kept) if key in live}
-    return {**live, **copy.deepcopy({k: v for k, v in saved.items() if k not in own}), **own}
+    return {**copied({key: value for key, value in saved.items() if key not in own}), **own}
+
+
+def _is_number(value: Any) -> bool:
+    is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+    return is_number and bool(value == value)
+
+
+def with_usual_numbers(rule: Rule, group: Group, usual: Group) -> dict[str, Any]:
+    """The group with `usual` values for its well-formed numbers, so that checks skip their range.
+
+    A scheduler may leave an option outside the range that a constructor takes, as OneCycleLR does
+    with the rate after its last step. Steps accept that, so loading has to.
+    """
+
+    def is_well_formed(value: Any, default: Any) -> bool:
+        if isinstance(default, tuple | list):
+            fits = isinstance(value, tuple | list) and len(value) == len(default)
+            return fits and all(map(is_well_formed, value, default))
+        return not isinstance(default, str) and (_is_number(value) or value is default is None)
+
+    replaced = (key for key, default in rule.options.items() if is_well_formed(group[key], default))
+    return {**group, **{key: usual[key] for key in replaced}}
+
+
+def _known_keys(rule: Rule, param: Tensor, group: Group) -> set[str]:
+    declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
+    return {COUNT, *MASTER_KEYS, *(slot.key for slot in declared)}
+
+
+def _not_kept(rule: Rule, label: str, keys: list[Any]) -> ValueError:
+    return damaged(f"the state of {label} has {keys}, which {rule.name} does not keep")
+
+
+def check_no_extras(rule: Rule, param: Tensor, group: Group, saved: Group, label: str) -> None:
+    known = _known_keys(rule, param, group)
+    if extras := [key for key in saved if key not in known]:
+        raise _not_kept(rule, label, extras)
 
 
 def loaded_entries(
     rule: Rule, param: Tensor, group: Group, saved: Any, label: str, others: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """A parameter's state, checked and copied. The keys in `others` are left to the caller."""
-    if not isinstance(saved, Mapping):
-        raise damaged(f"the state of {label} is a {type(saved).__name__}, not a dict")
+    """A parameter's state, checked and copied. The keys in `others` are left to the caller.
+
+    Entries that the rule does not know belong to a wrapper or a subclass, and are carried through.
+    """
     if saved and rule.from_saved:
         saved = rule.from_saved(dict(saved), group)
-    declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
-    known = {COUNT, *MASTER_KEYS, *others, *(slot.key for slot in declared)}
-    if unknown := [key for key in saved if key not in known]:
-        raise damaged(f"the state of {label} has {unknown}, which {rule.name} does not keep")
-    entries = {k: v for k, v in saved.items() if v is not None and k not in others}
+    saved, known = (
+        {k: v for k, v in saved.items() if k not in others},
+        _known_keys(rule, param, group),
+    )
+    extras = {key: value for key, value in saved.items() if key not in known}
+    if "model_name" in group and (unused := [key for key in _POPULATION_KEYS if key in extras]):
+        raise _not_kept(rule, label, unused)
+    entries = {key: value for key, value in saved.items() if key in known and value is not None}
     builder = StateBuilder(rule, param, group, entries, label, loading=True)
     if entries:
         builder.started |= any(key not in MASTER_KEYS for key in entries)
         builder.build(Storage.of(rule, param.dtype, group))
-    return {key: _unshared(value, entries.get(key)) for key, value in builder.entries.items()}
+        _check_float16(rule, param, group, entries, label)
+    built = {key: _unshared(value, entries.get(key)) for key, value in builder.entries.items()}
+    return built | copied(extras, param.device)
+
+
+def _check_float16(rule: Rule, param: Tensor, group: Group, entries: Group, label: str) -> None:
+    """Other optimizers cast state to the parameter's dtype, and squares do not fit in float16."""
+    slots = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
+    found = ((slot, local(entries.get(slot.key))) for slot in slots if slot.start != "param")
+    halves = {slot: value for slot, value in found if getattr(value, "dtype", None) == torch.half}
+    averages = [value for slot, value in halves.items() if not slot.positive]
+    harmless = 10 * float(group["eps"]) if _is_number(group.get("eps")) else 0
+    for slot, value in halves.items():
+        lost = value.isinf()
+        if slot.positive:
+            # Where a square became 0, eps is all that divides the average or the next gradient.
+            large = [other.abs() > harmless for other in averages if other.shape == value.shape]
+            for mask in large or [harmless < _LARGEST_LOST]:
+                lost |= (value == 0) & mask
+        if lost.any():
+            raise damaged(
+                f"state {slot.key!r} of {label} was cast to float16, where some of it became 0 or "
+                "infinite, so the next steps would be far off. Load a checkpoint that has not been "
+                "through another library's optimizer, or start with fresh state"
+            )
 
 
 def _unshared(value: Any, source: Any) -> Any:
     """Entries of options that are turned off were not built, and still belong to the caller."""
     if isinstance(value, dict) and isinstance(source, dict):
         return {key: _unshared(item, source.get(key)) for key, item in value.items()}
-    return copy.deepcopy(value) if value is source else value
+    return copied(value) if value is source else value
 
 
 def completed(

@@ -13,6 +13,7 @@ from ..plan.block import Settings
 from ..plan.layout import ReportRow
 from ..plan.tensors import working_dtype
 from ..rules.stages import rewrite_grad
+from . import shards
 
 _PLANS_KEPT = 1024
 
@@ -26,6 +27,7 @@ class _Engines(threading.local):
     def find(self, params: list[Tensor], backend: str) -> Engine:
         key = (len(params), id(params[0]), backend)
         if key not in self._recent:
+            shards.check_clipped(params)
             if len(self._recent) >= _PLANS_KEPT:
                 self._recent = {k: engine for k, engine in self._recent.items() if engine.captured}
             self._recent[key] = Engine(rewrite_grad, backend)
@@ -50,13 +52,14 @@ def clip_grad_norm_(
     It replaces `torch.nn.utils.clip_grad_norm_`, which it calls for norms other than the 2-norm.
     Gradients that are within the limit are read once, and not written.
     """
-    if float(norm_type) != 2:
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if float(norm_type) != 2 and params:
+        shards.check_clipped(params)
         return torch.nn.utils.clip_grad_norm_(
-            parameters, max_norm, norm_type, error_if_nonfinite, foreach
+            params, max_norm, norm_type, error_if_nonfinite, foreach
         )
     if not (max_norm := float(max_norm)) >= 0:
         raise ValueError(f"max_norm must not be negative or NaN, and is {max_norm}")
-    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not params:
         if isinstance(parameters, GeneratorType):
             warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=3)

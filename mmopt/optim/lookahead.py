@@ -1,7 +1,7 @@
 """Lookahead."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,12 +14,27 @@ from ..plan.block import Settings
 from ..plan.state import MASTER_KEYS, STORAGE_DEFAULTS
 from ..plan.survey import label_of
 from ..plan.tensors import Groups, parameters_of
+from ..rules.definition import Group
 from ..rules.stages import pull_back
-from . import checkpoint
+from . import checkpoint, shards
 from .base import FusedOptimizer
+from .checkpoint import CLIP_KEY
 from .clip import clip_grad_norm_
 from .options import COUNT, FRACTION, LIMIT, check_group, check_number
 from .slow_weights import SLOW, loaded_slow, pull_slow_weights
+
+_K, _ALPHA = "mmopt_lookahead_k", "mmopt_lookahead_alpha"
+
+
+def _check_settings(k: Any, alpha: Any, clip_grad_norm: Any) -> None:
+    check_number("k", k, COUNT)
+    check_number("alpha", alpha, FRACTION)
+    if clip_grad_norm is not None:
+        check_number("clip_grad_norm", clip_grad_norm, LIMIT)
+
+
+def _has_moments(states: Iterable[Any]) -> bool:
+    return any(isinstance(entries, dict) and entries.keys() - MASTER_KEYS for entries in states)
 
 
 class Lookahead(Optimizer):
@@ -45,35 +60,56 @@ class Lookahead(Optimizer):
             raise TypeError("Lookahead wraps an optimizer, as in Lookahead(AdamW(params))")
         if unknown := storage.keys() - STORAGE_DEFAULTS.keys():
             raise TypeError(f"Lookahead has no options {sorted(unknown)}")
-        check_number("k", k, COUNT)
-        check_number("alpha", alpha, FRACTION)
+        _check_settings(k, alpha, clip_grad_norm)
         check_group(pull_back, {"lookahead_alpha": alpha, **STORAGE_DEFAULTS, **storage})
         check_backend(backend, pull_back)
-        if clip_grad_norm is not None:
-            check_number("clip_grad_norm", clip_grad_norm, LIMIT)
         if isinstance(optimizer, FusedOptimizer):
             for options in (optimizer.defaults, *optimizer.param_groups):
                 options.update(storage)
-            optimizer.clip_grad_norm = clip_grad_norm or optimizer.clip_grad_norm
-            clip_grad_norm = None
         elif storage.get("master_weights"):
             raise ValueError("master_weights needs an mmopt optimizer inside Lookahead")
         self.optimizer, self.k, self.alpha, self.backend = optimizer, k, alpha, backend
-        self._max_norm, self._storage = clip_grad_norm, STORAGE_DEFAULTS | storage
+        self._storage = STORAGE_DEFAULTS | storage
+        self._max_norm: float | None = None
+        if clip_grad_norm is not None:
+            self.clip_grad_norm = clip_grad_norm
         self._grad_norm: Tensor | None = None
         self.defaults = {"k": k, "alpha": alpha, **optimizer.defaults}
         self.state = defaultdict(dict)
         for group in self.param_groups:
-            group.update(counter=0, lookahead_steps=0)
+            group.update(self._settings(), counter=0, lookahead_steps=0)
         self._engine = Engine(pull_back, backend)
         self.__setstate__({})  # makes the hook tables, as Optimizer.__init__ would
 
     __getstate__ = FusedOptimizer.__getstate__  # type: ignore[assignment]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({k: v for k, v in state.items() if k != "param_groups"})
+        if "param_groups" in state:
+            self.param_groups = state["param_groups"]
+
     @property
-    def param_groups(self) -> Groups:  # type: ignore[override]
+    def param_groups(self) -> Groups:
         """The inner optimizer's, even after it has replaced them."""
         return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: Groups) -> None:
+        self.optimizer.param_groups = groups
+
+    @property
+    def clip_grad_norm(self) -> float | None:
+        """The largest gradient norm, or None for no clipping. It may be changed between steps."""
+        inner = self.optimizer
+        return inner.clip_grad_norm if isinstance(inner, FusedOptimizer) else self._max_norm
+
+    @clip_grad_norm.setter
+    def clip_grad_norm(self, value: float | None) -> None:
+        if isinstance(self.optimizer, FusedOptimizer):
+            self.optimizer.clip_grad_norm = value
+        else:
+            _check_settings(self.k, self.alpha, value)
+            self._max_norm, self._sees_all_gradients = value, False
 
     @property
     def fast_state(self) -> Any:
@@ -85,7 +121,7 @@ class Lookahead(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
-        self.param_groups[-1].update(counter=0, lookahead_steps=0)
+        self.param_groups[-1].update(self._settings(), counter=0, lookahead_steps=0)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
@@ -112,6 +148,10 @@ class Lookahead(Optimizer):
     def _fast_step(self, closure: Callable[[], Any] | None) -> Any:
         if (max_norm := self._max_norm) is None:
             return self.optimizer.step(closure)
+        if not self._sees_all_gradients:
+            if wrapper := shards.find_wrapper(self.param_groups):
+                raise shards.partial_clip(wrapper)
+            self._sees_all_gradients = True
 
         def clipped() -> Any:
             loss = closure() if closure else None
@@ -132,37 +172,89 @@ class Lookahead(Optimizer):
                 fast = self.fast_state.get(param, {})
                 self.state[param].update({key: fast[key] for key in MASTER_KEYS if key in fast})
 
+    def _settings(self) -> dict[str, Any]:
+        clip = {} if isinstance(self.optimizer, FusedOptimizer) else {CLIP_KEY: self._max_norm}
+        return {_K: self.k, _ALPHA: self.alpha, **clip}
+
+    @torch._disable_dynamo
     def state_dict(self) -> dict[str, Any]:
+        """Has torch_optimizer's keys, and the same tensors under "state" for torch's tools."""
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        for group in self.param_groups:
+            group.update(self._settings())
         fast = self.optimizer.state_dict()
         keys = (key for group in fast["param_groups"] for key in group["params"])
-        pairs = zip(
-            keys, (self.state.get(p, {}) for p in parameters_of(self.param_groups)), strict=True
-        )
-        return {
-            "fast_state": fast["state"],
-            "slow_state": {key: {SLOW: entries[SLOW]} for key, entries in pairs if SLOW in entries},
-            "param_groups": fast["param_groups"],
+        found = (self.state.get(param, {}) for param in parameters_of(self.param_groups))
+        slow = {
+            key: {name: value for name, value in entries.items() if name not in MASTER_KEYS}
+            for key, entries in zip(keys, found, strict=True)
+            if entries.keys() - MASTER_KEYS
         }
+        both = {key: {**fast["state"].get(key, {}), **entries} for key, entries in slow.items()}
+        saved = {
+            "fast_state": fast["state"],
+            "slow_state": slow | {k: v for k, v in self.state.items() if not isinstance(k, Tensor)},
+            "param_groups": checkpoint.plain(fast["param_groups"]),
+            "state": fast["state"] | both,
+        }
+        return checkpoint.through_hooks(self._optimizer_state_dict_post_hooks, self, saved)
 
+    @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = state_dict.copy() if isinstance(state_dict, dict) else state_dict
+        saved = checkpoint.through_hooks(self._optimizer_load_state_dict_pre_hooks, self, saved)
+        if isinstance(saved, dict) and "state" in saved and "fast_state" not in saved:
+            saved = self._split(saved)
         for key in ("fast_state", "slow_state"):
-            checkpoint.check_outline(state_dict, key)
-        saved_groups, groups = state_dict["param_groups"], self._slow_groups()
-        fast = {"state": state_dict["fast_state"], "param_groups": saved_groups}
-        pairs = (
-            self.optimizer._pair_groups(self.optimizer._upgraded(fast)["param_groups"])
-            if isinstance(self.optimizer, FusedOptimizer)
-            else checkpoint.pair_by_position(groups, saved_groups)
-        )
-        slow, position = {}, 0
-        for group, (_, keys) in zip(groups, pairs, strict=True):
-            for param, key in zip(group["params"], keys, strict=True):
-                saved = state_dict["slow_state"].get(key, {})
-                slow[param] = loaded_slow(param, group, saved, label_of(groups, position))
-                position += 1
-        self.optimizer.load_state_dict(fast)
+            checkpoint.check_outline(saved, key)
+        fast = {"state": saved["fast_state"], "param_groups": saved["param_groups"]}
+        settings = self._settings() | dict(*saved["param_groups"][:1])
+        _check_settings(settings[_K], settings[_ALPHA], settings.get(CLIP_KEY))
+        with torch.inference_mode(False):
+            slow = self._loaded_slow_state(fast, saved["slow_state"])
+            self.optimizer.load_state_dict(fast)
+        self.k, self.alpha = settings[_K], settings[_ALPHA]
+        if not isinstance(self.optimizer, FusedOptimizer):
+            self.clip_grad_norm = settings[CLIP_KEY]
         self.state.clear()
-        self.state.update({param: entries for param, entries in slow.items() if entries})
+        self.state.update(slow)
+        self.__setstate__({"state": self.state, "param_groups": self.param_groups})
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
+
+    def _split(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Divides "state", which is all that torch.distributed.checkpoint keeps."""
+        checkpoint.check_outline(saved)
+        fast, slow = dict(saved["state"]), {}
+        for key in (key for group in saved["param_groups"] for key in group["params"]):
+            if SLOW in fast.get(key, ()):
+                fast[key] = dict(fast[key])
+                slow[key] = {SLOW: fast[key].pop(SLOW)}
+        # Unflattening brings back only the keys of `self.state`.
+        if slow and _has_moments(self.fast_state.values()) and not _has_moments(fast.values()):
+            raise checkpoint.damaged(
+                "it lacks the inner optimizer's state: turn flatten_optimizer_state_dict off"
+            )
+        return saved | {"fast_state": fast, "slow_state": slow}
+
+    def _loaded_slow_state(self, fast: dict[str, Any], saved: Group) -> dict[Any, Any]:
+        groups, inner = self._slow_groups(), self.optimizer
+        pairs = (
+            inner._pair_groups(inner._upgraded(fast)["param_groups"])
+            if isinstance(inner, FusedOptimizer)
+            else checkpoint.pair_by_position(groups, fast["param_groups"])
+        )
+        keys = [key for _, keys in pairs for key in keys]
+        listed = set(keys)
+        state = checkpoint.copied({key: saved[key] for key in saved if key not in listed})
+        params = ((param, group) for group in groups for param in group["params"])
+        for position, (key, (param, group)) in enumerate(zip(keys, params, strict=True)):
+            if entries := saved.get(key):
+                extras = {name: value for name, value in entries.items() if name != SLOW}
+                slow = loaded_slow(param, group, entries, label_of(groups, position))
+                state[param] = slow | checkpoint.copied(extras, param.device)
+        return state
 
     def __repr__(self) -> str:
         return f"Lookahead(k={self.k}, alpha={self.alpha}, optimizer={self.optimizer!r})"

@@ -80,6 +80,7 @@ class MultiModelOptimizer(FusedOptimizer):
         rule_options: the rule's further options, and the 16-bit ones.
     """
 
+    _is_population = True
     _kept_on_load = (*FusedOptimizer._kept_on_load, "model_name", "param_names")
     _per_optimizer = (
         *FusedOptimizer._per_optimizer,
@@ -390,11 +391,11 @@ class MultiModelOptimizer(FusedOptimizer):
                         "update %d, %s: loss %.4f, lr %.3g", self.step_count, name, mean, rate
                     )
 
-    def state_dict(self) -> dict[str, Any]:
+    def _packed(self) -> dict[str, Any]:
         losses = {name: list(values) for name, values in self.model_losses.items()}
         for group in self.param_groups:
             group.update({key: getattr(self, key) for key in PROGRESS})
-        saved = super().state_dict()
+        saved = super()._packed()
         for group in saved["param_groups"]:
             group[LOSSES_KEY] = losses.pop(group["model_name"], [])
         return saved

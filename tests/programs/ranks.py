@@ -16,7 +16,7 @@ from reference import Reference, assert_near, assert_same, through, wide
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -231,6 +231,47 @@ def zero_redundancy():
         optimizer.consolidate_state_dict()
         saved = [optimizer.state_dict() if RANK == 0 else None]
         dist.broadcast_object_list(saved)
+
+
+def partial_sums_are_refused():
+    def under_zero(kind, **options):
+        twin = net()
+        model = copy.deepcopy(twin)
+        give_grads(list(twin.parameters()), list(model.parameters()))
+        return model, twin, ZeroRedundancyOptimizer(model.parameters(), kind, lr=0.1, **options)
+
+    def under_fsdp1(kind, **options):
+        twin, device = net(), torch.device("cpu")
+        model = FullyShardedDataParallel(
+            copy.deepcopy(twin), device_id=device, use_orig_params=True
+        )
+        for each in (model, twin):
+            each(torch.ones(4, 5)).square().sum().backward()
+        return model, twin, kind(model.parameters(), lr=0.1, **options)
+
+    def clipping_lookahead(params, **options):
+        return mmopt.Lookahead(torch.optim.SGD(params, **options), clip_grad_norm=1.0)
+
+    for wrap, kept, refused in [
+        (under_zero, [mmopt.AdamW, mmopt.Lamb, mmopt.AdamP], []),
+        (under_fsdp1, [mmopt.AdamW], [mmopt.Lamb, mmopt.AdamP]),
+    ]:
+        for kind in [*refused, mmopt.FusedLAMB, mmopt.SWATS, clipping_lookahead]:
+            with pytest.raises(RuntimeError, match=r"only part|each tensor whole"):
+                wrap(kind)[2].step()
+        for kind in kept:
+            model, twin, optimizer = wrap(kind, eps=1e-3)
+            optimizer.step()
+            kind(twin.parameters(), lr=0.1, eps=1e-3).step()
+            with FullyShardedDataParallel.summon_full_params(model):
+                for param, expected in zip(model.parameters(), twin.parameters(), strict=True):
+                    assert_near(param, wide(expected))
+            getattr(optimizer, "optim", optimizer).clip_grad_norm = 1.0
+            with pytest.raises(RuntimeError, match="cannot clip"):
+                optimizer.step()
+    for norm_type in (1, 2):
+        with pytest.raises(RuntimeError, match="under FSDP1"):
+            mmopt.clip_grad_norm_(model.parameters(), 1.0, norm_type)
 
 
 def spread(**options):
