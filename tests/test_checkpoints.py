@@ -86,7 +86,7 @@ def test_models_are_matched_by_name():
     assert_same([swapped.state[p] for p in new_a + new_b], [source.state[p] for p in a + b])
 
 
-def test_a_checkpoint_of_format_1_opens_whole():
+def test_the_state_of_format_1_keeps_its_form():
     saved = torch.load(ROOT / "tests/data/format_1.pt", weights_only=True)
     for make in (single, several):
         _, optimizer = trained(make, steps=0)
