@@ -5,6 +5,7 @@ Run it again with the same arguments to resume from the last checkpoint in --out
 
 import argparse
 import copy
+import hashlib
 import os
 import sys
 from itertools import islice
@@ -36,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--models", nargs="+", default=MODELS, help="Hub names or folders; one may be repeated")
     add("--weights", nargs="+", type=float, help="one per model; 1.0 0.7 1.3 for the default ones")
-    add("--data", type=Path, help="a folder with train.tsv and dev.tsv, in place of the Hub")
+    add("--data", type=Path, help="a folder with train and dev, as .tsv or .csv; else the Hub")
     add("--out", type=Path, default=Path("runs/sst2"), help="for the checkpoint, models and plot")
     add("--updates", type=positive, default=200, help="optimizer updates")
     add("--batch-size", type=positive, default=8, help="sentences per model and step")
@@ -98,7 +99,9 @@ class Run:
         return {"optimizer": self.optimizer, "scheduler": self.scheduler, **models}
 
     def _settings(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self.args).items() if key not in ("data", "out")}
+        """The data counts by what it holds, so that it may move but not change."""
+        digest = hashlib.sha256(ascii((self.train, self.dev)).encode()).hexdigest()
+        return vars(self.args) | {"data": digest, "out": None}
 
     def save(self) -> None:
         saved = {name: part.state_dict() for name, part in self._parts().items()}
@@ -108,7 +111,8 @@ class Run:
 
     def resume(self) -> None:
         saved = torch.load(self.checkpoint, map_location="cpu", mmap=True)
-        if changed := [k for k, v in self._settings().items() if saved["settings"].get(k) != v]:
+        settings = self._settings()
+        if changed := [key for key, value in saved["settings"].items() if settings[key] != value]:
             sys.exit(
                 f"{self.checkpoint} was made with other values of {changed}: choose another --out"
             )
@@ -156,6 +160,7 @@ class Run:
                     (loss / args.accumulation).backward()
                     optimizer.log_metrics({name: loss})
                 optimizer.step()
+                optimizer.zero_grad()
             if update % 10 == 0:
                 self.scheduler.update_convergence_rates(optimizer.model_losses)
             self.scheduler.step()

@@ -1,5 +1,6 @@
 """SST-2 (Socher et al., 2013): reading it, batching it, and scoring a classifier on it."""
 
+import csv
 import random
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -21,39 +22,52 @@ class DataError(ValueError):
     pass
 
 
-def _unquoted(field: str) -> str:
-    """Undoes a spreadsheet's quoting. A stray quote is text, and never joins two lines."""
-    field = " ".join(field.split())  # no-break spaces too
-    is_quoted = (
-        len(field) > 1 and field[0] == field[-1] == '"' and '"' not in field[1:-1].replace('""', "")
-    )
-    return field[1:-1].replace('""', '"').strip() if is_quoted else field
+def _tab_separated(line: str) -> list[str]:
+    """GLUE's files quote nothing, so a stray quote is text there, and never joins two lines."""
+    try:
+        return next(csv.reader([line], delimiter="\t", strict=True))
+    except csv.Error:
+        return line.split("\t")
 
 
-def read_tsv(path: Path) -> Rows:
-    """Lines of `sentence<TAB>label`. A header that has a `label` column may give another order."""
+def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The fields of each row that is not empty, with the number of its last line."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeError) as error:
-        raise DataError(f"cannot read {path} as UTF-8 text: {error}") from None
+    except OSError as error:
+        raise DataError(f"cannot open {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise DataError(f"cannot read {path} as UTF-8, so save it as that: {error}") from None
+    delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in lines))
+    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, strict=True)
+    rows: Iterator[tuple[int, list[str]]] = ((reader.line_num, row) for row in reader)
+    try:
+        for number, row in enumerate(map(_tab_separated, lines), 1) if delimiter == "\t" else rows:
+            fields = [" ".join(field.split()) for field in row]  # no-break spaces too
+            while fields and not fields[-1]:
+                fields.pop()
+            if fields:
+                yield number, fields
+    except csv.Error as error:
+        raise DataError(f"{path}:{reader.line_num}: a quote is out of place: {error}") from None
+
+
+def read_rows(path: Path) -> Rows:
+    """A sentence and a label in each row, between tabs, commas or semicolons.
+
+    A header that has a `label` column may give another order, and further columns.
+    """
     rows: Rows = []
     text_at, label_at, width = 0, 1, 2
-    for number, line in enumerate(lines, 1):
-        fields = [_unquoted(field) for field in line.split("\t")]
-        while fields and not fields[-1]:
-            fields.pop()
-        if not fields:
-            continue
+    for number, fields in _records(path):
         names = [field.lower() for field in fields]
         if not rows and "label" in names and (texts := {"sentence", "text"} & set(names)):
             text_at, label_at, width = names.index(min(texts)), names.index("label"), len(names)
-        elif len(fields) != width:
-            raise DataError(
-                f"{path}:{number}: expected {width} tab-separated columns in {line[:80]!r}"
-            )
+        elif not max(text_at, label_at) < len(fields) <= width:
+            raise DataError(f"{path}:{number}: expected {width} columns, and found {fields!r:.80}")
         elif fields[label_at] not in _LABELS or not fields[text_at]:
             raise DataError(
-                f"{path}:{number}: expected a sentence and a label of 0 or 1 in {line[:80]!r}"
+                f"{path}:{number}: expected a sentence and a label of 0 or 1 in {fields!r:.80}"
             )
         else:
             rows.append((fields[text_at], _LABELS[fields[label_at]]))
@@ -63,9 +77,12 @@ def read_tsv(path: Path) -> Rows:
 
 
 def load_split(split: str, folder: Path | None) -> Rows:
-    """From `folder`/`split`.tsv, or else from the Hub, whose test split has no labels."""
+    """From `split`.tsv or .csv in `folder`, or from the Hub, whose test split has no labels."""
     if folder is not None:
-        return read_tsv(folder / f"{split}.tsv")
+        for path in (folder / f"{split}.tsv", folder / f"{split}.csv"):
+            if path.exists():
+                return read_rows(path)
+        raise DataError(f"there is no {split}.tsv or {split}.csv in {folder}")
     from datasets import load_dataset
 
     rows = load_dataset("stanfordnlp/sst2", split={"train": "train", "dev": "validation"}[split])

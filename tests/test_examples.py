@@ -147,6 +147,25 @@ def test_finetuning_merges_copies_of_one_model(example, folders, capsys):
     assert (folders / "out/curves.png").exists()
     with pytest.raises(SystemExit, match=r"other values of \['updates'\]"):
         example("finetune_sst2", *arguments, "--updates", 3)
+    (folders / "train.tsv").write_text(PLAIN + "very bad\t0\n")
+    with pytest.raises(SystemExit, match=r"other values of \['data'\]"):
+        example("finetune_sst2", *arguments, "--updates", 2)
+
+
+def test_finetuning_clears_gradients_without_accumulation(example, folders, monkeypatch):
+    import mmopt
+
+    stale, log = [], mmopt.MultiModelOptimizer.log_metrics
+
+    def logging_and_looking(optimizer, losses):
+        if "bert-0" in losses:  # the other model has not run backward yet
+            stale.append(any(p.grad is not None for p in optimizer.models["bert-1"].parameters()))
+        log(optimizer, losses)
+
+    monkeypatch.setattr(mmopt.MultiModelOptimizer, "log_metrics", logging_and_looking)
+    places = ["--models", *[folders / "bert"] * 2, "--data", folders, "--out", folders / "out"]
+    example("finetune_sst2", *places, "--updates", 2, "--accumulation", 1)
+    assert stale == [False, False]
 
 
 def test_study(example, folders, capsys):
@@ -174,16 +193,19 @@ def test_study(example, folders, capsys):
         "\n" + PLAIN.replace("\n", " \t\n\n\t\n").rstrip(),
         "".join(f'"{text}"\t"{label}"\n' for text, label in ROWS),
         "idx\tLabel\tSentence\n" + "".join(f"7\t{label}\t{text}\n" for text, label in ROWS),
+        "text,label\n" + "".join(f'"{text}",{label}\n' for text, label in ROWS),
+        "".join('"{}",{}\n'.format(text.replace(" , ", " ,\n"), label) for text, label in ROWS),
+        "sentence;label;note\n" + PLAIN.replace("\t", ";").replace("\n", ";\n"),
     ],
 )
 def test_data_as_people_save_it(sst2, tmp_path, text):
     (tmp_path / "x.tsv").write_bytes(text.encode())
-    assert sst2.read_tsv(tmp_path / "x.tsv") == ROWS
+    assert sst2.read_rows(tmp_path / "x.tsv") == ROWS
 
 
 def test_quotes_never_join_lines(sst2, tmp_path):
     (tmp_path / "x.tsv").write_text('"open\t0\nshut"\t1\n"a" or "b"\t0\n"a ""b"""\t1\n')
-    assert sst2.read_tsv(tmp_path / "x.tsv") == [
+    assert sst2.read_rows(tmp_path / "x.tsv") == [
         ('"open', 0),
         ('shut"', 1),
         ('"a" or "b"', 0),
@@ -194,7 +216,8 @@ def test_quotes_never_join_lines(sst2, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"good,1\n", "x.tsv:1: expected 2 tab-separated columns"),
+        (b"good,fun,1\n", "x.tsv:1: expected 2 columns"),
+        (b'good,1\n"bad" film,0\n', "x.tsv:2: a quote is out of place"),
         (b"good\t1\nbad\t-1\n", "x.tsv:2: .* label of 0 or 1"),
         ("good\t1\n".encode("utf-16"), "as UTF-8"),
         (b"sentence\tlabel\n", "no sentences"),
@@ -203,7 +226,14 @@ def test_quotes_never_join_lines(sst2, tmp_path):
 def test_bad_data_is_named(sst2, tmp_path, content, message):
     (tmp_path / "x.tsv").write_bytes(content)
     with pytest.raises(sst2.DataError, match=message):
-        sst2.read_tsv(tmp_path / "x.tsv")
+        sst2.read_rows(tmp_path / "x.tsv")
+
+
+def test_data_in_a_folder(sst2, tmp_path):
+    (tmp_path / "dev.csv").write_text("good,1\n")
+    assert sst2.load_split("dev", tmp_path) == [("good", 1)]
+    with pytest.raises(sst2.DataError, match=r"there is no train\.tsv or train\.csv"):
+        sst2.load_split("train", tmp_path)
 
 
 def test_data_from_the_hub(sst2, monkeypatch):
