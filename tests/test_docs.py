@@ -78,22 +78,31 @@ def test_porting(run):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the page's models are on the CPU")
 def test_integrations(run, monkeypatch):
-    from accelerate import Accelerator
+    from lightning.pytorch.cli import LightningCLI
     from transformers import BertConfig, BertForSequenceClassification
 
+    monkeypatch.setattr("sys.argv", ["train.py"])
     config = BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
     dataset = [{"input_ids": torch.randint(9, (5,)), "labels": index % 2} for index in range(16)]
-    clips, clip = [], Accelerator.clip_grad_norm_
-    monkeypatch.setattr(
-        Accelerator, "clip_grad_norm_", lambda *a: (clips.append(a[2]), clip(*a))[1]
-    )
     names = run(
         "docs/integrations.md", classifier=BertForSequenceClassification(config), dataset=dataset
     )
-    norms = [entry["grad_norm"] for entry in names["trainer"].state.log_history if "loss" in entry]
-    assert len(set(norms)) == 4
-    assert norms[-1] == names["trainer"].optimizer.optimizer.grad_norm.item()
-    assert clips == [1.0] * 5  # the Accelerate loop's; Trainer took no norm
+    for optimizer, steps, options in [
+        (names["trainer"].optimizer.optimizer, 4, {"initial_lr": 1e-4, "weight_decay": 0.1}),
+        (names["cli"].trainer.optimizers[0], 5, {"lr": 0.01}),
+        (names["optimizer"], 5, {"lr": 0}),
+        (names["agent"].policy.optimizer, 10, {"eps": 1e-5}),
+    ]:
+        assert isinstance(optimizer, mmopt.RuleOptimizer)
+        assert {int(state["step"]) for state in optimizer.state.values()} == {steps}
+        assert optimizer.param_groups[0].items() >= options.items()
+    assert names["cli"].trainer.optimizers[0].grad_norm > 0
+    assert names["configured"].param_groups[0]["betas"] == (0.9, 0.95)
+    with pytest.raises(SystemExit):
+        LightningCLI(names["Configured"], args=["--optimizer=AdamW"], run=False)
+    names["agent"].save("agent")
+    loaded = names["PPO"].load("agent").policy.optimizer
+    assert_same(loaded.state_dict(), names["agent"].policy.optimizer.state_dict())
 
 
 def test_recipes(run):

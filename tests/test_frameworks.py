@@ -1,10 +1,12 @@
 """Training loops of other libraries, each run with torch's optimizer and with mmopt's."""
 
 import functools
+import sys
 
 import pytest
 import torch
-from helpers import ROOT, run_python
+from helpers import ROOT, run_python, through_disk
+from reference import assert_same
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -233,6 +235,133 @@ def test_schedulers(make, schedule, as_rate):
         return model
 
     assert_same_training(loop, make)
+
+
+def take_step(model, optimizer, batch):
+    optimizer.zero_grad()
+    loss_of(model, batch).backward()
+    optimizer.step()
+
+
+@ours
+@pytest.mark.parametrize("name", ["cosine", "tanh", "step", "multistep", "poly", "plateau"])
+def test_timms_schedulers_with_a_scale_for_the_group(make, name):
+    from timm.scheduler import create_scheduler_v2
+
+    def loop(make):
+        model, batches = setting()
+        optimizer = make(model)
+        optimizer.param_groups[0]["lr_scale"] = 0.5
+        schedule = {"decay_epochs": 2, "decay_milestones": [3, 5], "patience_epochs": 1}
+        scheduler, _ = create_scheduler_v2(optimizer, name, 8, warmup_epochs=2, **schedule)
+        for epoch, batch in enumerate(batches, 1):
+            take_step(model, optimizer, batch)
+            scheduler.step(epoch, 1.0)
+        return model
+
+    assert_same_training(loop, make)
+
+
+@ours
+def test_timms_lookahead_with_resume(make):
+    from timm.optim import Lookahead
+
+    def loop(make):
+        model, batches = setting()
+        optimizer = Lookahead(make(model), k=2)
+        for index, batch in enumerate(batches):
+            take_step(model, optimizer, batch)
+            if index == 4 and make is not stock:
+                saved = through_disk(optimizer.state_dict())
+                (optimizer := Lookahead(make(model), k=2)).load_state_dict(saved)
+        return model
+
+    assert_same_training(loop, make)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "MultiModelOptimizer"])
+def test_hydra_with_resume(name):
+    from hydra.utils import instantiate
+
+    def configured(model, betas):
+        config = {"_target_": f"mmopt.{name}", "_partial_": True, "betas": betas, **OPTIONS}
+        return instantiate(config)(model.parameters() if name == "AdamW" else {"only": model})
+
+    def loop(make):
+        model, batches = setting()
+        optimizer = make(model, betas=[0.8, 0.95])
+        for batch in batches:
+            take_step(model, optimizer, batch)
+            saved = through_disk(optimizer.state_dict())
+            (optimizer := make(model, betas=[0.5, 0.5])).load_state_dict(saved)
+        return model
+
+    assert_same_training(loop, configured)
+
+
+def test_lightning_cli_takes_the_options_of_every_class():
+    from lightning.pytorch.cli import LightningArgumentParser
+
+    parser = LightningArgumentParser(exit_on_error=False)
+    parser.add_optimizer_args((torch.optim.Optimizer,))
+    for name in set(mmopt.available()) - {"lookahead"}:
+        kind = mmopt.get(name)
+        given = {"clip_grad_norm": 0.5} if name == "adafactor" else {"lr": 0.5, "backend": "torch"}
+        if len(kind.rule.options.get("betas", ())) == 2:
+            given["betas"] = [0.25, 0.75]
+        arguments = [f"--optimizer.{key}={value}" for key, value in given.items()]
+        parsed = parser.parse_args([f"--optimizer={kind.__module__}.{kind.__name__}", *arguments])
+        options = parsed.optimizer.init_args.as_dict()
+        optimizer = kind(nn.Linear(1, 1).parameters(), **options)
+        found = optimizer.defaults | {"backend": optimizer.backend}
+        found["clip_grad_norm"] = optimizer.clip_grad_norm
+        assert_same({key: found[key] for key in given}, given, name)
+
+
+@pytest.mark.parametrize("decouple_lr", [False, True])
+def test_the_porting_rows_for_optimi(decouple_lr):
+    optimi = pytest.importorskip("optimi")
+    (model, batches), (twin, _) = setting(), setting()
+    theirs = optimi.AdamW(twin.parameters(), 0.01, weight_decay=0.01, decouple_lr=decouple_lr)
+    decay = 0.01 / 0.01 if decouple_lr else 0.01
+    optimizer = mmopt.AdamW(model.parameters(), 0.01, (0.9, 0.99), 1e-6, decay)
+    for batch in batches:
+        take_step(model, optimizer, batch)
+        take_step(twin, theirs, batch)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("library", ["accelerate", "fabric"])
+def test_a_setting_is_changed_on_the_optimizer_inside_a_wrapper(library):
+    from accelerate import Accelerator
+    from lightning import Fabric
+
+    model, batches = setting()
+    prepare = (
+        Accelerator(cpu=True).prepare
+        if library == "accelerate"
+        else Fabric(accelerator="cpu").setup
+    )
+    model, wrapper = prepare(model, mmopt.SGD(model.parameters(), lr=1.0))
+    wrapper.optimizer.clip_grad_norm = 0.25
+    before = nn.utils.parameters_to_vector(model.parameters())
+    take_step(model, wrapper, batches[0])
+    moved = nn.utils.parameters_to_vector(model.parameters()) - before
+    assert moved.norm().item() == pytest.approx(0.25, rel=1e-4)
+
+
+def test_a_clip_is_refused_in_a_step_that_deepspeeds_zero_calls(monkeypatch):
+    """DeepSpeed is not installed, so a module of the same name makes the call."""
+    monkeypatch.setitem(sys.modules, "deepspeed.runtime.zero", sys)
+
+    def step_from_zero(optimizer):
+        eval("optimizer.step()", {"__name__": "deepspeed.runtime.zero.stage3"}, locals())
+
+    step_from_zero(drop_in(nn.Linear(1, 1)))
+    with pytest.raises(RuntimeError, match="gradient_clipping"):
+        step_from_zero(drop_in(nn.Linear(1, 1), clip_grad_norm=1.0))
+    with pytest.raises(RuntimeError, match="lamb needs each tensor whole"):
+        step_from_zero(mmopt.Lamb(nn.Linear(1, 1).parameters()))
 
 
 @ours

@@ -61,6 +61,8 @@ class RuleOptimizer(FusedOptimizer):
             self = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
             parameters = [self, *cls.signature.parameters.values()]
             __init__.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+            # jsonargparse, under LightningCLI, looks for the class's stub in this module.
+            __init__.__module__ = cls.__module__
             cls.__init__ = __init__  # type: ignore[method-assign]
 
     @classmethod
