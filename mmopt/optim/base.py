@@ -225,9 +225,11 @@ class FusedOptimizer(Optimizer):
 
     def _refill(self, groups: Sequence[Group], state: dict[Tensor, Any]) -> None:
         """In place, for schedulers and wrappers that hold the groups or the state."""
-        for live, contents in [*zip(self.param_groups, groups, strict=True), (self.state, state)]:
+        for live, group in zip(self.param_groups, groups, strict=True):
             live.clear()
-            live.update(contents)
+            live.update(group)
+        self.state.clear()
+        self.state.update(state)
 
     def _conform_group(self, number: int, old: Group, saved: Group) -> None:
         """Checks a group that has just been filled from `saved`, and copies its state."""

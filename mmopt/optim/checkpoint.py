@@ -198,7 +198,7 @@ def _check_float16(rule: Rule, param: Tensor, group: Group, entries: Group, labe
         if slot.positive:
             # Where a square became 0, eps is all that divides the average or the next gradient.
             large = [other.abs() > harmless for other in averages if other.shape == value.shape]
-            for mask in large or [harmless < _LARGEST_LOST]:
+            for mask in large or [torch.full_like(lost, harmless < _LARGEST_LOST)]:
                 lost |= (value == 0) & mask
         if lost.any():
             raise damaged(
