@@ -121,7 +121,7 @@ class Reference:
         for name, (param, group) in tensors.items():
             lr = group["lr"]
             if lr is not None:
-                lr = float(lr) * (group["lr_scale"] if is_multi else 1) * self.multiplier()
+                lr = float(lr) * (group["lr_factor"] if is_multi else 1) * self.multiplier()
             if lr != 0 and (name in grads or param.requires_grad):
                 writable.add(name)
             if name in grads:

@@ -67,7 +67,7 @@ def test_rule_options(name, options, message):
         ({"reduction": "max"}, "reduction must be"),
         ({"overrides": {"*.Bias": {"lr": 0}}}, r"'\*.Bias' matches no"),
         ({"overrides": {"*": {"rate": 0}}}, r"sets \['rate'\]"),
-        ({"overrides": {"*": {"lr_scale": -1}}}, "lr_scale must be"),
+        ({"overrides": {"*": {"lr_scale": -1}}}, "lr_factor must be"),
         ({"rule": "sgd", "betas": (0.9, 0.99)}, "SGD: .*'betas'"),
     ],
 )

@@ -115,7 +115,7 @@ def test_the_scaling_flag_is_set_only_where_it_is_needed(make):
         True,
         True,
     ]
-    assert make is drop_in or not flag(clip_grad_norm=1, gradient_accumulation_steps=2)
+    assert make is drop_in or flag(gradient_accumulation_steps=2)
 
 
 @ours

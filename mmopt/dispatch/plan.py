@@ -23,10 +23,10 @@ _SWITCHES = (*STORAGE_DEFAULTS, "differentiable", "share", "model_name")
 
 
 def options_of(rule: Rule, scales_rates: bool) -> tuple[Option, ...]:
-    """A group's row. Other libraries give `lr_scale` their own meaning, so it is optional."""
+    """A group's row. Only a population's groups have `lr_factor`."""
     one = Option(None, missing=1.0)
     lr = one if rule.rateless else Option("lr", missing=None if rule.options.get("lr") else 1.0)
-    return lr, Option("lr_scale") if scales_rates else one, *trace(rule).options
+    return lr, Option("lr_factor") if scales_rates else one, *trace(rule).options
 
 
 def scanner_type() -> Any:

@@ -1,6 +1,7 @@
 """Gradients summed over a window of steps, in the optimizer's state."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..optim.checkpoint import damaged
 from ..plan.state import EntryChecker
 from ..plan.survey import grad_problem, label_of
-from ..plan.tensors import Groups, State, parameters_of
+from ..plan.tensors import Groups, State, local, parameters_of, placement
 from ..rules.definition import Group, Rule
 
 SUM, BATCHES = "grad_sum", "grad_count"
@@ -21,9 +22,9 @@ def sums(params: Sequence[Tensor], state: State) -> list[Tensor | None]:
     return [entries[SUM] if entries.get(BATCHES) else None for entries in found]
 
 
-def _conformed(param: Tensor, value: Any, label: str, loading: bool) -> Tensor:
-    dtype = param.grad_dtype or getattr(value, "dtype", param.dtype)  # None allows any
-    return EntryChecker(param, label, loading).tensor(SUM, value, dtype)
+def _wide(*dtypes: torch.dtype) -> torch.dtype:
+    """A 16-bit sum would stop growing after a few hundred batches."""
+    return reduce(torch.promote_types, dtypes, torch.float32)
 
 
 def take_gradients(
@@ -33,42 +34,43 @@ def take_gradients(
 
     Reading a GradScaler's tensors waits for the GPU, as the scaler would if it unscaled.
     """
+    params: list[Any] = parameters_of(groups)
     if found_inf:
-        for param in parameters_of(groups):
+        for param in params:
             param.grad = None
         return
     unscale = 1 / float(grad_scale)
-    taken = []
-    for position, param in enumerate(parameters_of(groups)):
+    taken = {}
+    for position, param in enumerate(params):
         if (grad := param.grad) is None:
             continue
         if grad.is_sparse or grad.shape != param.shape:
             if problem := grad_problem(rule, param, grad):
                 raise RuntimeError(f"the gradient of {label_of(groups, position)} {problem}")
             grad = grad.to_dense()
-        total = state.get(param, {}).get(SUM)
-        if total is None:
-            total = torch.zeros_like(param, dtype=grad.dtype)
-        elif (total.shape, total.dtype, total.device) != (grad.shape, grad.dtype, grad.device):
-            total = _conformed(param, total, label_of(groups, position), loading=False)
-        taken.append((param, total, grad))
+        if placement(grad) != placement(param):
+            grad = grad.redistribute(param.device_mesh, param.placements)
+        total, dtype = state.get(param, {}).get(SUM), _wide(param.dtype, grad.dtype)
+        with torch.inference_mode(False):  # or it could never be added to outside that mode
+            if total is None:
+                total = torch.zeros_like(param, dtype=dtype)
+            elif (total.shape, total.dtype, total.device) != (grad.shape, dtype, grad.device):
+                checker = EntryChecker(param, label_of(groups, position), loading=False)
+                total = checker.tensor(SUM, total, dtype)
+        taken[param] = total, grad
 
-    starting, continuing = ([], []), ([], [])  # type: ignore[var-annotated]
-    for param, total, grad in taken:
-        entries = state.setdefault(param, {})
-        batches = entries.get(BATCHES, 0)
-        totals, grads = continuing if batches else starting
-        totals.append(total)
-        grads.append(grad)
-        entries[SUM], entries[BATCHES] = total, batches + 1
-        param.grad = None
+    if not taken:
+        return
+    totals, grads = ([local(t) for t in column] for column in zip(*taken.values(), strict=True))
+    stale = [t for p, t in zip(taken, totals, strict=True) if not state.get(p, {}).get(BATCHES)]
     with torch.no_grad():
-        if starting[0]:
-            torch._foreach_copy_(*starting)
-            if unscale != 1:
-                torch._foreach_mul_(starting[0], unscale)
-        if continuing[0]:
-            torch._foreach_add_(*continuing, alpha=unscale)
+        if stale:
+            torch._foreach_zero_(stale)
+        torch._foreach_add_(totals, grads, alpha=unscale)
+    for param, (total, _) in taken.items():
+        entries = state.setdefault(param, {})
+        entries[SUM], entries[BATCHES] = total, entries.get(BATCHES, 0) + 1
+        param.grad = None
 
 
 def start_window(state: State) -> None:
@@ -83,4 +85,6 @@ def loaded_entries(param: Tensor, saved: Group, label: str) -> Mapping[str, Any]
     batches = saved.get(BATCHES)
     if not isinstance(batches, int) or batches < 0:
         raise damaged(f"state {BATCHES!r} of {label} is {batches!r}, which is not a count")
-    return {SUM: _conformed(param, saved.get(SUM), label, loading=True), BATCHES: batches}
+    total = saved.get(SUM)
+    dtype = _wide(param.dtype, param.grad_dtype or getattr(total, "dtype", param.dtype))
+    return {SUM: EntryChecker(param, label, True).tensor(SUM, total, dtype), BATCHES: batches}

@@ -1,65 +1,21 @@
-"""What a population looks like: warnings, the summary table and metrics."""
+"""Reports on a population: the summary table and metrics."""
 
-from __future__ import annotations
-
-import warnings
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
-from ..plan.survey import Peers
 from ..plan.tensors import parameters_of
-from .merging import Weights
-
-if TYPE_CHECKING:
-    from .optimizer import MultiModelOptimizer
-
-RELATED = 0.5
-"""Models fine-tuned from one checkpoint correlate above 0.9, and unrelated ones near 0."""
+from .base import Population
 
 
-def weights_of(optimizer: MultiModelOptimizer) -> Weights:
-    return Weights(optimizer.param_groups, optimizer.state, optimizer.process_group)
-
-
-def _peers(optimizer: MultiModelOptimizer) -> list[Peers]:
-    return [peers for peers, _ in optimizer._roster.buckets(optimizer.param_groups)]
-
-
-def warn_of_loners(optimizer: MultiModelOptimizer) -> None:
-    coupled = {model for bucket in optimizer.buckets() for model, _ in bucket}
-    if loners := [name for name in optimizer.models if name not in coupled]:
-        warnings.warn(
-            f"the models {loners} are in no bucket, so they train as if alone: none of their "
-            "parameters has the key and shape of another. See the `match` option.",
-            stacklevel=4,
-        )
-
-
-def warn_of_harmful_sync(optimizer: MultiModelOptimizer, by_role: bool) -> None:
-    if by_role:
-        problem = "match='role' averages unlike layers"
-    else:
-        alike = weights_of(optimizer).correlations(_peers(optimizer))
-        if not (strangers := [name for name, value in alike.items() if value < RELATED]):
-            return
-        problem = f"the weights of {strangers} are uncorrelated with their peers'"
-    warnings.warn(
-        f"sync is on, and {problem}. That erases what pretrained models know; sync suits models "
-        "that start from one checkpoint, or from scratch.",
-        stacklevel=4,
-    )
-
-
-def rate_of(optimizer: MultiModelOptimizer, model: str) -> float:
+def rate_of(optimizer: Population, model: str) -> float:
     """The learning rate in effect for the model's largest group; NaN for a rule that has none."""
-    groups = optimizer.model_param_groups[model]
+    groups = [group for group in optimizer.param_groups if group["model_name"] == model]
     group = max(groups, key=lambda g: sum(p.numel() for p in g["params"]), default=None)
     if group is None or group["lr"] is None:
         return float("nan")
-    return float(group["lr"] * group["lr_scale"] * optimizer.get_lr_multiplier())
+    return float(group["lr"] * group["lr_factor"] * optimizer.get_lr_multiplier())
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
@@ -69,8 +25,8 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def summary(optimizer: MultiModelOptimizer) -> str:
-    groups, buckets = optimizer.param_groups, _peers(optimizer)
+def summary(optimizer: Population) -> str:
+    groups, buckets = optimizer.param_groups, optimizer._peers()
     owners = [group["model_name"] for group in groups for _ in group["params"]]
     in_buckets = {position for peers in buckets for position in peers.positions}
     sizes: Counter[str] = Counter()
@@ -78,7 +34,7 @@ def summary(optimizer: MultiModelOptimizer) -> str:
     for position, param in enumerate(parameters_of(groups)):
         sizes[owners[position]] += param.numel()
         coupled[owners[position]] += param.numel() * (position in in_buckets)
-    alike = weights_of(optimizer).correlations(buckets)
+    alike = optimizer._exact_weights().correlations(buckets)
     rows = [["model", "parameters", "in buckets", "correlation", "weight", "rate", "backend"]]
     for name in optimizer.models:
         rows.append(
@@ -87,7 +43,7 @@ def summary(optimizer: MultiModelOptimizer) -> str:
                 f"{sizes[name]:,}",
                 f"{coupled[name] / max(1, sizes[name]):.1%}",
                 f"{alike[name]:.3f}" if name in alike else "-",
-                f"{optimizer.model_weights[name]:.3f}",
+                f"{optimizer._weights[name]:.3f}",
                 f"{rate_of(optimizer, name):.3g}",
                 "+".join(optimizer._passes.backends_of(groups, name)),
             ]
@@ -101,13 +57,14 @@ def summary(optimizer: MultiModelOptimizer) -> str:
     return f"{heading}\n{_table(rows)}"
 
 
-def metrics(optimizer: MultiModelOptimizer) -> dict[str, float]:
+def metrics(optimizer: Population) -> dict[str, float]:
     norms = optimizer.grad_norms
     if optimizer.clip_grad_norm is None:
+        norms = {}  # not those of an update from before clipping was turned off
         for name, groups in optimizer.model_param_groups.items():
             if grads := [p.grad for p in parameters_of(groups) if p.grad is not None]:
                 norms[name] = torch.nn.utils.get_total_norm([grad.to_dense() for grad in grads])
-    distances = weights_of(optimizer).distances(_peers(optimizer), optimizer.model_weights)
+    distances = optimizer._exact_weights().distances(optimizer._peers(), optimizer._weights)
     columns = {
         "loss": optimizer._losses.means(),
         "lr": {name: rate_of(optimizer, name) for name in optimizer.models},

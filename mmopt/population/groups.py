@@ -2,126 +2,130 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..optim.options import NOT_NEGATIVE, check_number
 from ..plan.tensors import Groups
-from .matching import without_wrappers
+from .buckets import Name
+from .models import Named
 
-GROUP_OPTIONS = {"lr_scale": 1.0, "share": True}
+GROUP_OPTIONS = {"lr_factor": 1.0, "share": True}
 """What a group has beyond its rule's options."""
+DEFAULT_FACTOR = "default_lr_factor"
+"""The `lr_factor` that `model_weights` last gave a group; None if its options gave one."""
 
-Named: TypeAlias = list[tuple[str, Tensor]]
 Overrides: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 
-def read_models(models: Any) -> dict[str, Named]:
-    """Each model's floating-point parameters, a tied one once, under names without wrappers."""
-    if not isinstance(models, Mapping | nn.ModuleDict):
-        kind = type(models).__name__
-        raise TypeError(f"models must map names to models, as in {{'a': model}}, not be a {kind}")
-    if not models:
-        raise ValueError("models is empty: give at least one")
-    return {name: _read_model(name, model) for name, model in models.items()}
+class Override(NamedTuple):
+    glob: str
+    model: str | None
+    """The one model that it is for, if the glob starts with its name."""
+    options: Mapping[str, Any]
+
+    def matches(self, model: str, name: str) -> bool:
+        if self.model is None:
+            return fnmatchcase(f"{model}.{name}", self.glob)
+        return model == self.model and fnmatchcase(name, self.glob[len(model) + 1 :])
 
 
-def _read_model(model_name: object, model: Any) -> Named:
-    if not isinstance(model_name, str) or not model_name:
-        raise TypeError(f"the keys of models must be names, not {model_name!r}")
-    if isinstance(model, nn.Module | Mapping):
-        model = model.named_parameters() if isinstance(model, nn.Module) else model.items()
-    unique: dict[int, tuple[str, Tensor]] = {}
-    for pair in model if isinstance(model, Iterable) else [model]:
-        match pair:
-            case (str() as name, Tensor() as param):
-                if param.is_floating_point() or param.is_complex():
-                    unique.setdefault(id(param), (name, param))
-            case _:
-                raise TypeError(
-                    f"models[{model_name!r}] must be an nn.Module, or (name, parameter) pairs as "
-                    f"from named_parameters(); it holds a {type(pair).__name__}"
-                )
-    if not unique:
-        raise ValueError(f"models[{model_name!r}] has no floating-point parameters: leave it out")
-    names, params = zip(*unique.values(), strict=True)
-    if len(set(names)) < len(names):
-        raise ValueError(f"models[{model_name!r}] gives two parameters one name: rename one")
-    return list(zip(without_wrappers(names), params, strict=True))
+def with_lr_factor(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes `lr_scale` for `lr_factor`. Left in a group, timm's schedulers would apply it too."""
+    if "lr_scale" in options and "lr_factor" in options:
+        raise ValueError("lr_scale is another name for lr_factor: give only lr_factor")
+    return {"lr_factor" if key == "lr_scale" else key: value for key, value in options.items()}
 
 
-def check_weights(argument: str, weights: Any, names: Iterable[str] | None = None) -> None:
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"{argument} must map model names to numbers, not be {weights!r}")
-    if names is not None and (unknown := weights.keys() - set(names)):
-        raise ValueError(f"{argument} names {list(unknown)}, but the models are {list(names)}")
-    for name, weight in weights.items():
-        check_number(f"{argument}[{name!r}]", weight, NOT_NEGATIVE)
+def read_options(label: str, options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    options = with_lr_factor(options)
+    if unknown := options.keys() - set(known):
+        raise ValueError(f"{label} sets {list(unknown)}; a group has {sorted(known)}")
+    return options
 
 
-def normalised(weights: Mapping[str, float], names: list[str]) -> dict[str, float]:
-    """A model that is not named has the weight 1."""
-    check_weights("model_weights", weights, names)
-    raw = {name: float(weights.get(name, 1)) for name in names}
-    if not (total := math.fsum(raw.values())):
-        raise ValueError("model_weights are all 0: give at least one model a weight")
-    return {name: weight / total for name, weight in raw.items()}
-
-
-def default_lr_scale(weight: float, models: int) -> float:
-    return 1.0 if math.isclose(models * weight, 1) else min(1.5, 0.5 + 0.5 * models * weight)
-
-
-def check_overrides(overrides: Any, known: Iterable[str]) -> None:
+def read_overrides(overrides: Any, known: Collection[str], models: Iterable[str]) -> list[Override]:
     if not isinstance(overrides, Mapping):
         raise TypeError(f"overrides must map globs to options, not be {overrides!r}")
+    names, found = set(models), []
     for glob, options in overrides.items():
         if not isinstance(glob, str) or not isinstance(options, Mapping):
             raise TypeError(
                 f"overrides must map globs to dicts of options, not {glob!r}: {options!r}"
             )
-        if unknown := options.keys() - set(known):
-            raise ValueError(
-                f"overrides[{glob!r}] sets {list(unknown)}; a group has {sorted(known)}"
-            )
+        starts = (glob[:end] for end in reversed(range(len(glob))) if glob[end] == ".")
+        model = next((start for start in starts if start in names), None)
+        found.append(Override(glob, model, read_options(f"overrides[{glob!r}]", options, known)))
+    return found
+
+
+class Holding(NamedTuple):
+    """A tensor, and its name in each model that holds it."""
+
+    param: Tensor
+    names: list[Name]
+
+    @property
+    def owner(self) -> str | None:
+        """A tensor that several models hold belongs to none."""
+        return self.names[0][0] if len(self.names) == 1 else None
+
+    @property
+    def name(self) -> str:
+        """In its group. One with no owner is named after its first holder."""
+        return self.names[0][1] if self.owner else ".".join(self.names[0])
+
+    def matching(self, overrides: Sequence[Override]) -> Iterator[Override]:
+        return (o for o in overrides if any(o.matches(*name) for name in self.names))
+
+    def options(self, overrides: Sequence[Override]) -> dict[str, Any]:
+        return {key: value for o in self.matching(overrides) for key, value in o.options.items()}
+
+
+def holdings(named: Mapping[str, Named]) -> list[Holding]:
+    found: dict[int, Holding] = {}
+    for model, pairs in named.items():
+        for name, param in pairs:
+            found.setdefault(id(param), Holding(param, [])).names.append((model, name))
+    return list(found.values())
 
 
 def make_groups(
-    named: Mapping[str, Named], overrides: Overrides, defaults: Mapping[str, Any]
+    tensors: Iterable[Holding], overrides: Sequence[Override], defaults: Mapping[str, Any]
 ) -> tuple[Groups, set[str]]:
-    """One group per model and set of options, and the globs that matched.
-
-    Tensors that several models hold belong to none, and are named after their first holder.
-    """
-    holders = defaultdict(list)
-    for model, pairs in named.items():
-        for name, param in pairs:
-            holders[id(param)].append(f"{model}.{name}")
-    groups: dict[Any, dict[str, Any]] = {}
+    """One group per model and set of options, and the globs that matched."""
+    groups: dict[Any, dict[str, Any]] = defaultdict(dict)
     matched = set()
-    for model, pairs in named.items():
-        for name, param in pairs:
-            paths = holders[id(param)]
-            if paths[0] != f"{model}.{name}":
-                continue
-            options: dict[str, Any] = {}
-            for glob, changes in overrides.items():
-                if any(fnmatchcase(path, glob) for path in paths):
-                    matched.add(glob)
-                    options |= changes
-            owner = model if len(paths) == 1 else None
-            usual = {"share": owner is not None, **defaults}
-            special = {(k, _identity(v)) for k, v in options.items()} - {
-                (k, _identity(usual[k])) for k in options if k in usual
-            }
-            fresh = {"params": [], "param_names": [], "model_name": owner, **options}
-            group = groups.setdefault((owner, frozenset(special)), fresh)
-            group["params"].append(param)
-            group["param_names"].append(name if owner else paths[0])
+    for tensor in tensors:
+        applied = list(tensor.matching(overrides))
+        matched |= {override.glob for override in applied}
+        options = {"share": tensor.owner is not None} | tensor.options(applied)
+        usual = {"share": tensor.owner is not None, **defaults}
+        special = {(k, _identity(v)) for k, v in options.items()} - {
+            (k, _identity(usual[k])) for k in options if k in usual
+        }
+        if not (group := groups[tensor.owner, frozenset(special)]):
+            group.update(params=[], param_names=[], model_name=tensor.owner, **options)
+        group["params"].append(tensor.param)
+        group["param_names"].append(tensor.name)
     return list(groups.values()), matched
+
+
+def follow_weights(groups: Groups, weights: Mapping[str, float]) -> None:
+    """Gives each group the default `lr_factor`, unless the user has set another."""
+    for group in groups:
+        if group["lr_factor"] == group[DEFAULT_FACTOR]:
+            share = len(weights) * weights.get(group["model_name"], 1 / len(weights))
+            factor = 1.0 if math.isclose(share, 1) else min(1.5, 0.5 + 0.5 * share)
+            group["lr_factor"] = group[DEFAULT_FACTOR] = factor
+
+
+def comparable(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(comparable, value))
+    return value.item() if isinstance(value, Tensor) else value
 
 
 def _identity(value: Any) -> Any:

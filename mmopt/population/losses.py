@@ -18,6 +18,11 @@ class Losses:
         self._values: dict[str, list[float]] = {name: [] for name in models}
         self._under_way: deque[tuple[str, Any, torch.cuda.Event | None]] = deque()
 
+    def keep_for(self, models: Iterable[str]) -> None:
+        """Forgets the losses of other models, and starts a list for each new one."""
+        known = self.values()
+        self._values = {name: known.get(name, []) for name in models}
+
     def record(self, losses: Mapping[str, Tensor | float]) -> None:
         for name, loss in losses.items():
             if name not in self._values:

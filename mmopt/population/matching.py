@@ -1,20 +1,41 @@
 """Parameter names, and the keys by which tensors find their peers."""
 
+import pickle
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 Matcher: TypeAlias = Callable[[str, str, Tensor], Hashable | None]
 
-_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+SELF_REMOVING = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""The parts that wrappers add to parameter names, and take out of a `state_dict` again."""
+_WRAPPERS = ("module", "_orig_mod", *SELF_REMOVING)
 _FAMILIES = ("bert", "gpt", "transformer")
 _ROLES = {
     **dict.fromkeys(("query", "key", "value"), "attention"),
     **dict.fromkeys(("dense", "fc", "ffn"), "ffn"),
     **{role: role for role in ("embedding", "norm", "bias")},
 }
+
+
+@dataclass
+class KeptMatcher:
+    """`match`, kept for models that join later. An optimizer pickles even if it does not."""
+
+    match: str | Matcher | None
+
+    def __deepcopy__(self, memo: Any) -> "KeptMatcher":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            pickle.dumps(self.match)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return KeptMatcher, (None,)
+        return KeptMatcher, (self.match,)
 
 
 def _shortened(names: Iterable[str], shorten: Callable[[str], str]) -> list[str]:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..dispatch.eager.member import real
 from ..dispatch.eager.pieces import Piece, piece_size, pieces
@@ -15,8 +15,8 @@ from ..dispatch.eager.pool import Pool, across_ranks
 from ..plan.state import MASTERS, join_master
 from ..plan.survey import Peers
 from ..plan.tensors import Groups, State, local, parameters_of, placement, sharding, widest_dtype
-from .matching import without_wrappers
-from .roster import gather
+from .models import unwrapped_state_dict
+from .ranks import gather
 
 _SAMPLED_BUCKETS, _SAMPLED_ELEMENTS = 64, 4096
 
@@ -100,7 +100,10 @@ class Weights:
 
         Vectors are left out: norm scales and biases look alike in unrelated models.
         """
-        rows = [row for row in self._rows(buckets) if len(row.shape) > 1]
+        return self._correlations(self._rows(buckets))
+
+    def _correlations(self, rows: Sequence[_Row]) -> dict[str, float]:
+        rows = [row for row in rows if len(row.shape) > 1]
         kinds = [[row for row in rows if row.spans_ranks == spans] for spans in (False, True)]
         sample = [row for kind in kinds for row in kind[:: 1 + len(kind) // _SAMPLED_BUCKETS]]
         found = defaultdict(list)
@@ -116,17 +119,21 @@ class Weights:
             for model, pairs in found.items()
         }
 
-    def averaged(self, models: Mapping[str, Any], weights: Mapping[str, float]) -> dict[str, Any]:
-        dicts = {name: _state_dict(model) for name, model in models.items()}
+    def averaged(
+        self, models: Mapping[str, Any], weights: Mapping[str, float]
+    ) -> tuple[dict[str, Any], dict[str, float]]:
+        """The mean `state_dict`, and the `correlations` of the models that count in it."""
+        dicts = {name: unwrapped_state_dict(model) for name, model in models.items()}
         first = next(iter(dicts.values()))
         outlines = {name: {k: _outline(v) for k, v in d.items()} for name, d in dicts.items()}
         others = {
             k: v.cpu() if isinstance(v, Tensor) else v for k, v in first.items() if not _averages(v)
         }
-        ranks = gather((outlines, others), self._process_group)
+        ranks = gather(lambda: (outlines, others), self._process_group)
         everyone = {name: outline for theirs, _ in ranks for name, outline in theirs.items()}
         _check_alike(everyone)
 
+        counted = [name for name in dicts if weights[name]]
         merged, rows, outputs = {}, [], {}
         for key in next(iter(everyone.values())):
             if not _averages(mine := first[key]):
@@ -136,17 +143,12 @@ class Weights:
                 )
                 continue
             merged[key] = torch.empty_like(mine, requires_grad=False)
-            tensors = [d[key] for d in dicts.values()]
-            rows.append(_Row(list(dicts), tensors, real(mine).shape, len(ranks) > 1))
+            tensors = [dicts[name][key] for name in counted]
+            rows.append(_Row(counted, tensors, real(mine).shape, len(ranks) > 1))
             outputs[id(rows[-1])] = real(merged[key])
         for (row, piece), pool in self._pools(rows, weights, screens=False):
             piece.of(outputs[id(row)]).copy_(pool.total / pool.weight)
-        return merged
-
-
-def _state_dict(model: Any) -> dict[str, Any]:
-    found = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else dict(model)
-    return dict(zip(without_wrappers(found), found.values(), strict=True))
+        return merged, self._correlations(rows)
 
 
 def _averages(value: Any) -> bool:

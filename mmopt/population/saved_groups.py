@@ -1,33 +1,10 @@
-"""A checkpoint's groups: the progress that they carry, and matching them to live ones by name."""
+"""Matches a checkpoint's groups to live ones, by the names of models and parameters."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from ..optim.checkpoint import damaged
-from ..optim.options import COUNT_OR_ZERO, FRACTION, Range, check_number
 from ..rules.definition import Group
-from .groups import GROUP_OPTIONS
-
-LOSSES_KEY = "model_losses"
-# Attributes that a checkpoint must hold. They go in the groups, where torch's tools keep them.
-PROGRESS: dict[str, Range] = {
-    "step_count": COUNT_OR_ZERO,
-    "current_accumulation_step": COUNT_OR_ZERO,
-    "manual_syncs": COUNT_OR_ZERO,
-    "sharing_ratio": FRACTION,
-    "sync_ratio": FRACTION,
-}
-
-
-def check_progress(saved_groups: Sequence[Group]) -> None:
-    for group in saved_groups:
-        if lost := [key for key in (*PROGRESS, *GROUP_OPTIONS) if key not in group]:
-            raise damaged(f"one of its groups lacks {lost}")
-        for key, bounds in PROGRESS.items():
-            check_number(key, group[key], bounds)
-        losses = group.get(LOSSES_KEY, [])
-        if not isinstance(losses, list) or not all(isinstance(x, float) for x in losses):
-            raise damaged(f"its {LOSSES_KEY} are not a list of numbers")
 
 
 def _names(group: Group) -> list[tuple[str | None, str]]:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..optim.options import COUNT, COUNT_OR_ZERO, FRACTION, Range, check_number
-from .groups import check_weights
+from .settings import check_weights
 
 
 class MultiModelScheduler(LRScheduler):
@@ -33,6 +33,11 @@ class MultiModelScheduler(LRScheduler):
         check_number("total_steps", total_steps, COUNT)
         check_number("warmup_steps", warmup_steps, COUNT_OR_ZERO)
         check_number("min_lr_ratio", min_lr_ratio, FRACTION)
+        if warmup_steps > total_steps:
+            raise ValueError(
+                f"warmup_steps is {warmup_steps}, more than total_steps ({total_steps}), so the "
+                "rate would never reach its peak: pass a smaller warmup_steps"
+            )
         inner: Any = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper
         if not hasattr(inner, "model_weights"):
             raise TypeError(f"optimizer must be a MultiModelOptimizer, not {type(inner).__name__}")
@@ -68,6 +73,13 @@ class MultiModelScheduler(LRScheduler):
             initial = group.setdefault("initial_lr", group["lr"])  # a group may be added later
             rates.append(initial * shape * self.model_schedule_weights.get(name, 1.0) * pace)
         return rates
+
+    def _keep_for(self, models: Sequence[str]) -> None:
+        """Forgets the models that have left. One that has joined starts with the defaults."""
+        self.model_schedule_weights, self.model_convergence_rates = (
+            {name: values.get(name, 1.0) for name in models}
+            for values in (self.model_schedule_weights, self.model_convergence_rates)
+        )
 
     def update_convergence_rates(
         self, model_losses: Mapping[str, Sequence[Tensor | float]], window: int = 100

@@ -15,15 +15,14 @@ from ..plan.tensors import NARROW, Groups, State, parameters_of
 from ..rules.definition import Rule
 from ..rules.stages import identity, pull_back, rewrite_grad
 from ..rules.trace import trace
-from .groups import check_weights
-from .roster import Roster
+from .buckets import BucketMap
 
 
 @dataclass
 class Passes:
     rule: Rule
     backend: str
-    roster: Roster
+    bucket_map: BucketMap
     weights: dict[str, float]
     engines: dict[tuple[Rule, bool], Engine] = field(default_factory=dict)
     clipped_by: Engine | None = None
@@ -33,11 +32,10 @@ class Passes:
         self._planned_weights = dict(self.weights)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Passes, (self.rule, self.backend, self.roster, self.weights)
+        return Passes, (self.rule, self.backend, self.bucket_map, self.weights)
 
     def _engine(self, rule: Rule, spans: bool) -> Engine:
         if self.weights != self._planned_weights:  # the plans hold the old ones
-            check_weights("model_weights", self.weights, self._planned_weights)
             self._planned_weights, self.engines = dict(self.weights), {}
         if (rule, spans) not in self.engines:
             self.engines[rule, spans] = Engine(rule, self.backend, scales_rates=True)
@@ -47,13 +45,13 @@ class Passes:
         self, rule: Rule, groups: Groups, state: State, settings: Settings, grads: Grads | None
     ) -> Engine:
         # Buckets that span ranks run in torch code, so they come apart when nothing need be sent.
-        spans = bool(self.roster.spanning and (settings.sharing_ratio or settings.sync_ratio))
+        spans = bool(self.bucket_map.spanning and (settings.sharing_ratio or settings.sync_ratio))
         engine = self._engine(rule, spans)
         engine.run(
             groups,
             state,
             settings,
-            lambda: self.roster.coupling(groups, self.weights, spans),
+            lambda: self.bucket_map.coupling(groups, self.weights, spans),
             grads,
         )
         if settings.max_norm is not None:
@@ -63,7 +61,9 @@ class Passes:
     def check(self, groups: Groups, state: State, grads: Grads) -> None:
         """Raises if an update would, and creates the state that it would."""
         engine = self._engine(self.rule, False)
-        engine.scan(groups, state, lambda: self.roster.coupling(groups, self.weights, False), grads)
+        engine.scan(
+            groups, state, lambda: self.bucket_map.coupling(groups, self.weights, False), grads
+        )
 
     def update(
         self,
@@ -82,7 +82,9 @@ class Passes:
             shared = self._run(rewrite_grad, groups, {}, settings._replace(sync_ratio=0), grads)
             settings = _after(shared, settings)
 
-        sync_apart = pull is not None or bool(self.roster.spanning and not settings.sharing_ratio)
+        sync_apart = pull is not None or bool(
+            self.bucket_map.spanning and not settings.sharing_ratio
+        )
         fused = settings._replace(sync_ratio=0) if sync_apart else settings
         engine = self._run(self.rule, groups, state, fused, grads)
         if pull is not None:
@@ -91,7 +93,7 @@ class Passes:
                 [group | {"lookahead_alpha": pull} for group in groups],
                 state,
                 _after(engine, settings)._replace(sync_ratio=0),
-                lambda: self.roster.coupling(groups, self.weights, False),
+                lambda: self.bucket_map.coupling(groups, self.weights, False),
             )
         if sync_apart and settings.sync_ratio:
             # A salt of its own, or the slow step's rounding noise would be used twice.
@@ -112,7 +114,7 @@ class Passes:
 
     def updates_sat_out(self) -> dict[str, float]:
         counts = [engine.report(ReportRow.TIMES_HALTED).tolist() for engine in self.planned()]
-        return {name: sum(row[i] for row in counts) for i, name in enumerate(self.roster.keys)}
+        return {name: sum(row[i] for row in counts) for i, name in enumerate(self.bucket_map.keys)}
 
     def backends_of(self, groups: Groups, model: str) -> list[str]:
         """Those that have run the model's tensors, or before any step those that would."""

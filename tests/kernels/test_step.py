@@ -120,7 +120,7 @@ def test_prototype_run(target):
         models.setdefault(entry["model"], []).append((entry["name"], param))
         params.append((k, i, param))
     scales = {
-        f"{name}.*": {"lr_scale": 0.5 + 0.5 * w / 3}
+        f"{name}.*": {"lr_factor": 0.5 + 0.5 * w / 3}
         for name, w in run["options"]["model_weights"].items()
     }
     with pytest.warns(UserWarning, match="role"):
@@ -249,7 +249,7 @@ def test_a_common_trunk_and_added_groups_are_clipped_apart(target):
     reference = run_beside_reference(optimizer)
     assert optimizer.buckets() == [[("a", "p1"), ("b", "p1")]]
     assert float(optimizer.grad_norms["(common)"]) == pytest.approx(reference.norms[None])
-    assert [g["lr_scale"] for g in optimizer.param_groups if g["model_name"] is None] == [1, 1]
+    assert [g["lr_factor"] for g in optimizer.param_groups if g["model_name"] is None] == [1, 1]
 
 
 def test_accumulation_counts_every_batch_once(target):

@@ -1,10 +1,10 @@
-"""Who is coupled to whom, in this process and across ranks."""
+"""Which tensors are peers, in this process and across ranks."""
 
 import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,63 +14,12 @@ from ..plan.tensors import Groups, working_dtype
 
 Name: TypeAlias = tuple[str, str]
 """A model's name and a parameter's."""
-
-
-def gather(value: Any, process_group: Any) -> list[Any]:
-    """Each rank's value. One that is an exception is raised on all, so that none waits."""
-    values = [value]
-    if process_group is not None:
-        values *= torch.distributed.get_world_size(process_group)
-        torch.distributed.all_gather_object(values, value, group=process_group)
-    if isinstance(value, Exception):
-        raise value
-    for rank, theirs in enumerate(values):
-        if isinstance(theirs, Exception):
-            raise ValueError(f"rank {rank} failed: {theirs}") from theirs
-    return values
-
-
-class Introduction(NamedTuple):
-    """What a rank tells the others when its optimizer is made."""
-
-    models: list[str]
-    weights: Mapping[str, float]
-    options: Mapping[str, Any]
-    globs: list[str]
-    matched: set[str]
-    buckets: Mapping[Hashable, list[tuple[Name, bool]]]
-    """By key: each member, and whether it is 64-bit."""
-
-
-def agree(ranks: list[Introduction]) -> tuple[list[str], dict[str, float]]:
-    """All the models' names and given weights. Raises if the ranks do not fit together."""
-    owners: dict[str, int] = {}
-    weights: dict[str, float] = {}
-    for rank, theirs in enumerate(ranks):
-        for option in {**ranks[0].options, **theirs.options}:
-            if (first := ranks[0].options.get(option)) != (other := theirs.options.get(option)):
-                raise ValueError(
-                    f"ranks disagree on {option}: {first} on rank 0, {other} on rank {rank}. Pass "
-                    "the same options everywhere; overrides can set one model's apart."
-                )
-        for name in theirs.models:
-            if owners.setdefault(name, rank) != rank:
-                raise ValueError(
-                    f"ranks {owners[name]} and {rank} both name a model {name!r}: rename one"
-                )
-        for name, weight in theirs.weights.items():
-            if weights.setdefault(name, weight) != weight:
-                raise ValueError(
-                    f"ranks disagree on model_weights[{name!r}]: {weights[name]} and {weight}"
-                )
-    matched = set().union(*(theirs.matched for theirs in ranks))
-    if idle := [glob for theirs in ranks for glob in theirs.globs if glob not in matched]:
-        raise ValueError(f"overrides: {idle[0]!r} matches no 'model.parameter' name; case matters")
-    return list(owners), weights
+Offer: TypeAlias = Mapping[Hashable, list[tuple[Name, bool]]]
+"""One rank's buckets, by key: each member, and whether it is 64-bit."""
 
 
 @dataclass
-class Roster:
+class BucketMap:
     keys: dict[str, dict[str, Hashable]]
     """By local model and parameter name, so that tensors may be swapped for others."""
     process_group: Any = None
@@ -88,16 +37,16 @@ class Roster:
                         yield self.keys[model][name], position, (model, name), param
             first += len(group["params"])
 
-    def offer(self, groups: Groups) -> dict[Hashable, list[tuple[Name, bool]]]:
+    def offer(self, groups: Groups) -> Offer:
         buckets = defaultdict(list)
         for key, _, name, param in self._members(groups):
             buckets[key].append((name, working_dtype(param.dtype) == torch.float64))
         return buckets
 
-    def join(self, ranks: list[Introduction]) -> None:
+    def join(self, ranks: list[Offer]) -> None:
         offers = defaultdict(list)
         for theirs in ranks:
-            for key, members in theirs.buckets.items():
+            for key, members in theirs.items():
                 offers[key].append(members)
         for key, by_rank in offers.items():
             if len(by_rank) > 1:
