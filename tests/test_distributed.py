@@ -1,5 +1,6 @@
 """Real processes on gloo. The cases are in programs/ranks.py."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from helpers import ROOT, run_python
@@ -14,6 +15,8 @@ CASES = [
     "zero_redundancy",
     "partial_sums_are_refused",
     "population",
+    "accumulation_on_replicas_and_shards",
+    "a_spread_population_refuses_dcp",
     "overflow_in_a_window",
     "nothing_is_sent_between_syncs",
     "merging_and_metrics",
@@ -24,7 +27,7 @@ CASES = [
 def test_every_mode_on_two_ranks_then_on_three(tmp_path):
     def run(rank, world):
         environment = {
-            "PYTHONPATH": str(ROOT / "tests"),
+            "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests"))),
             "GLOO_SOCKET_IFNAME": "lo",
             "CUDA_VISIBLE_DEVICES": "",
         }

@@ -8,10 +8,11 @@ import warnings
 
 import pytest
 import torch
-from helpers import copies, give_grads, make_params, multi, params_of
-from reference import assert_same
+from helpers import copies, give_grads, make_params, multi, params_of, through_disk
+from reference import assert_same, snapshot
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import mmopt
 from mmopt import MultiModelOptimizer, MultiModelScheduler
@@ -296,3 +297,94 @@ def test_metrics(clip):
         "updates_sat_out/b": 0,
         "distance/b": 6,
     }
+
+
+def factors(optimizer):
+    return [group["lr_factor"] for group in optimizer.param_groups]
+
+
+def test_a_default_rate_factor_follows_the_weights_through_a_checkpoint():
+    def make():
+        return MultiModelOptimizer(relatives(3), overrides={"b.*": {"lr_scale": 1.0}})
+
+    optimizer = make()
+    optimizer.param_groups[2]["lr_factor"] = 0.25
+    optimizer.model_weights = {"a": 0}
+    optimizer.clip_grad_norm, optimizer.sync_frequency = 0.5, 7
+    assert factors(optimizer) == [0.5, 1, 0.25]
+    (resumed := make()).load_state_dict(through_disk(optimizer.state_dict()))
+    assert resumed.model_weights == optimizer.model_weights
+    assert (resumed.clip_grad_norm, resumed.sync_frequency) == (0.5, 7)
+    resumed.model_weights = {}
+    assert factors(resumed) == [1, 1, 0.25]
+    assert not any("lr_scale" in group for group in resumed.param_groups)
+
+
+def test_a_glob_that_starts_with_a_name_is_for_that_model():
+    rates = {"lr=0.1": 0.1, "lr=0": 0, "lr[2]": 2}
+    overrides = {f"{name}.*": {"lr": rate} for name, rate in rates.items()}
+    optimizer = MultiModelOptimizer({name: mlp() for name in rates}, overrides=overrides)
+    assert {group["model_name"]: group["lr"] for group in optimizer.param_groups} == rates
+
+
+def test_edits_that_would_be_ignored_are_refused():
+    optimizer = MultiModelOptimizer(models := relatives())
+    del models["a"]
+    assert list(optimizer.models) == ["a", "b"]
+    for view in (optimizer.models, optimizer.model_weights):
+        with pytest.raises(TypeError, match="read-only"):
+            view["a"] = 1
+    with pytest.raises(ValueError, match="reduction must be"):
+        optimizer.reduction = "max"
+    with pytest.raises(ValueError, match="more than total_steps"):
+        MultiModelScheduler(optimizer, 10)
+
+
+def test_averaging_keeps_a_submodule_called_module():
+    model = nn.Sequential(nn.ModuleDict({"module": nn.Linear(2, 2)}))
+    models = {"a": nn.DataParallel(model), "b": copy.deepcopy(model)}
+    assert list(MultiModelOptimizer(models).averaged_state_dict()) == list(model.state_dict())
+
+
+def test_strangers_warn_when_averaged_and_when_synced_after_training():
+    models = {name: nn.Linear(32, 32) for name in "abcde"}
+    assert warnings_of(models, sync_frequency=9) == []
+    with pytest.warns(UserWarning, match="score at chance"):
+        MultiModelOptimizer(models).averaged_state_dict()
+    for model in models.values():
+        model.weight.data += 0.1 * torch.randn(32, 2) @ torch.randn(2, 32)
+    (message,) = warnings_of(models, sync_frequency=9)
+    assert "['a', 'b', 'c'] and 2 more are uncorrelated" in message
+
+
+def test_a_long_window_of_bfloat16_gradients_is_summed_exactly():
+    (param,) = params = [torch.zeros(1, dtype=torch.bfloat16, requires_grad=True)]
+    optimizer = multi([params], rule="sgd", lr=1, gradient_accumulation_steps=320)
+    for _ in range(320):
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+    assert param.item() == -320
+
+
+def test_an_overflow_drops_one_batch_without_zero_grad():
+    param = torch.zeros(1, requires_grad=True)
+    optimizer = multi([[param]], rule="sgd", lr=1, gradient_accumulation_steps=2)
+    scaler = torch.amp.GradScaler("cpu")
+    for grad in (math.inf, 1, 2, 4):
+        scaler.scale(param.sum() * grad).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (param.item(), optimizer.step_count) == (-7, 2)
+
+
+@pytest.mark.parametrize("options", [{"gradient_accumulation_steps": 2}, {"rule": "lookahead"}])
+def test_a_distributed_checkpoint_before_the_first_step_changes_nothing(options):
+    roots = [nn.ModuleDict(relatives())]
+    roots.append(copy.deepcopy(roots[0]))
+    optimizers = [MultiModelOptimizer(root, warmup_steps=3, **options) for root in roots]
+    get_optimizer_state_dict(roots[0], optimizers[0])
+    for _ in range(6):
+        give_grads(*map(params_of, optimizers))
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same(*map(snapshot, optimizers))

@@ -326,6 +326,44 @@ def population():
                 assert_near(param, reference.weights[name, key], (options, name, key))
 
 
+def accumulation_on_replicas_and_shards():
+    model = DistributedDataParallel(net())
+    optimizer = mmopt.MultiModelOptimizer({"a": model.module}, gradient_accumulation_steps=2)
+    for _ in range(2):
+        model(torch.randn(WORLD, 4, 5)[RANK]).sum().backward()
+        with torch.no_grad():
+            model(torch.randn(4, 5))
+        optimizer.step()
+    assert_equal_on_all_ranks(params_of(optimizer))
+    with model.no_sync():
+        model(torch.randn(4, 5)).sum().backward()
+    with pytest.raises(RuntimeError, match="no_sync"):
+        optimizer.step()
+
+    models = sharded(twins := [net(), net()])
+    optimizers = [optimizer_for(m, gradient_accumulation_steps=2) for m in (models, twins)]
+    for _ in range(4):
+        backward(models, twins)
+        for optimizer in optimizers:
+            optimizer.step()
+    for param, twin in zip(*map(params_of, optimizers), strict=True):
+        assert_near(full(param), wide(twin))
+
+
+def a_spread_population_refuses_dcp():
+    models = nn.ModuleDict({(name := f"m{RANK}"): net()})
+    optimizer = mmopt.MultiModelOptimizer(
+        models, clip_grad_norm={name: 1 + RANK}, process_group=dist.group.WORLD
+    )
+    assert optimizer.clip_grad_norm == {f"m{rank}": 1 + rank for rank in range(WORLD)}
+    with pytest.raises(RuntimeError, match="a file for each rank"):
+        get_state_dict(models, optimizer)
+    with pytest.raises((ValueError, dcp.CheckpointException), match="a file for each rank"):
+        dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id=FOLDER / "spread")
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.step_count == 0
+
+
 def overflow_in_a_window():
     """One rank's scaler drops a batch, and then a whole window. The ranks stay in step."""
     everyone, mine, whole, optimizer = spread(gradient_accumulation_steps=2, sync_frequency=1)
