@@ -299,6 +299,14 @@ class MultiModelOptimizer(Population):
                         "update %d, %s: loss %.4f, lr %.3g", self.step_count, name, mean, rate
                     )
 
+    def _refuse_partial_sums(self) -> None:
+        super()._refuse_partial_sums()
+        if self._wrapper and self.sharing_ratio and len(self.model_weights) > 1:
+            raise RuntimeError(
+                f"sharing weighs the models' gradient norms, and under {self._wrapper.name} mmopt "
+                "sees only part of each: set sharing_ratio=0, or use fully_shard"
+            )
+
     def _packed(self) -> dict[str, Any]:
         saving.prepare(self)
         return saving.with_population(self, super()._packed())

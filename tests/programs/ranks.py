@@ -272,6 +272,11 @@ def partial_sums_are_refused():
     for norm_type in (1, 2):
         with pytest.raises(RuntimeError, match="under FSDP1"):
             mmopt.clip_grad_norm_(model.parameters(), 1.0, norm_type)
+    models = {name: under_fsdp1(mmopt.SGD)[0] for name in "ab"}
+    (population := mmopt.MultiModelOptimizer(models, sharing_ratio=0)).step()
+    population.sharing_ratio = 0.2
+    with pytest.raises(RuntimeError, match="set sharing_ratio=0"):
+        population.step()
 
 
 def spread(**options):
