@@ -93,6 +93,12 @@ def decay_weight(module, x):
     return module.net(x)
 
 
+def write_through_view(module, x):
+    y = module.net[0](x)
+    y.flatten()[3] = 1
+    return y
+
+
 def branch_after_norm(module, x):
     y = module.net(module.norm(x))
     return y if y.sum() > 0 else -y
@@ -147,6 +153,7 @@ LOOPED = {
     "an attribute of": (custom(keep_outputs, seen=[]), vectors),
     "assigns 'average'": (custom(assign_average, average=nn.Buffer(torch.zeros(2))), vectors),
     "in place": (custom(decay_weight), vectors),
+    "a reshaped tensor": (custom(write_through_view), vectors),
     "'weights'": (listed_weight, vectors),
     "max_norm": (lambda: nn.Embedding(9, 4, max_norm=1.0), tokens),
 }
@@ -215,6 +222,14 @@ def test_autocast_gives_the_types_of_the_loop(kind):
     assert_close(ours, theirs, atol=2**-5, rtol=2**-6)
     ours.sum().backward()
     assert {param.grad.dtype for param in stack.parameters()} == {torch.float32}
+
+
+def test_an_operator_that_batching_takes_out_of_autocast_loops():
+    stack, looped = twins(lambda: nn.ConvTranspose2d(2, 2, 3))
+    batch = images()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(stack(batch), in_loop(looped, batch))
+    assert "conv_transpose2d" in stack.fallback
 
 
 @pytest.mark.parametrize("kind", ["mlp", "cnn", "tied gpt", "encoder"])

@@ -1,7 +1,6 @@
 """MultiModelOptimizer on a Stack, against the same optimizer on the same modules in a loop."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -206,7 +205,7 @@ def test_members_come_and_go():
         lambda o: o.remove_model("1"),
         lambda o: o.add_model("new", copy.deepcopy(new), lr=0.03),
     ):
-        for models, optimizer in runs:
+        for optimizer in runs.optimizers:
             change(optimizer)
         runs.models = [runs.models[0], nn.ModuleDict(runs.optimizers[1].models)]
         runs.train(3).check()

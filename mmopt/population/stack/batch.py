@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from .batching import Batching, Trial
+from .batching import Batching
 from .columns import Column, operands
 from .likeness import Member
 from .linear import Perceptron
 from .operators import Unbatchable
 from .results import unbatched
+from .trial import Trial
 from .watch import Parts, Snapshot, Watch
 
 _MOST_SIGNATURES = 256

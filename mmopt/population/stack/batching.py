@@ -11,7 +11,7 @@ from torch._functorch.vmap import lazy_load_decompositions
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .operators import RULES, Rows, Unbatchable
+from .operators import RULES, Rows
 
 _functorch: Any = torch._C._functorch
 
@@ -25,11 +25,6 @@ _open_attention = types.FunctionType(
 )
 _GET_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
-# A loop without gradients frees each member's activations before the next, and so stays in cache.
-_CACHE_BYTES = 8 << 20
-_BUSY_BYTES = 1 << 17
-"""From this size of one member's activation, an operator's overhead no longer matters."""
-
 
 class Batching(TorchFunctionMode):
     """Inside `level()`, a wrapped tensor looks like one member's and stands for all members'.
@@ -40,7 +35,6 @@ class Batching(TorchFunctionMode):
 
     def __init__(self, size: int) -> None:
         self.size, self._level = size, 0
-        self._copies: list[tuple[Tensor, int]] = []
 
     @contextmanager
     def level(self) -> Iterator[None]:
@@ -55,8 +49,6 @@ class Batching(TorchFunctionMode):
             finally:
                 _functorch._set_vmap_fallback_warning_enabled(True)
                 _functorch._vmap_decrement_nesting()
-        if any(tensor._version != version for tensor, version in self._copies):
-            raise Unbatchable("forward() writes through a view that batching had to copy")
 
     def wrap(self, rows: Tensor) -> Tensor:
         return _functorch._add_batch_dim(rows, 0, self._level)
@@ -83,9 +75,11 @@ class Batching(TorchFunctionMode):
             with self:
                 return _open_attention(*args, **kwargs)
         elif func is Tensor.view:
-            return self._view(*args, **kwargs)
+            return _view(*args, **kwargs)
+        elif func is Tensor.view_as:
+            return Tensor.reshape_as(*args, **kwargs)
         elif func == _GET_REQUIRES_GRAD:  # a wrapper always says no
-            return _functorch._unwrap_batched(args[0], self._level)[0].requires_grad
+            return self.rows(args[0]).requires_grad
         return func(*args, **kwargs)
 
     def _by_rule(
@@ -100,44 +94,14 @@ class Batching(TorchFunctionMode):
         finally:
             _functorch.push_dynamic_layer_stack(layer)
 
-    def _view(self, tensor: Tensor, *shape: Any, **named: Any) -> Tensor:
-        """The members' axis may lie between two that are adjacent in a member's own tensor."""
-        try:
-            return tensor.view(*shape, **named)
-        except RuntimeError:
-            copy = tensor.reshape(*shape, *named.values())
-        for wrapped in (tensor, copy):
-            rows = _functorch._unwrap_batched(wrapped, self._level)[0]
-            if not rows.is_inference():
-                self._copies.append((rows, rows._version))
-        return copy
+    def rows(self, tensor: Tensor) -> Tensor:
+        """What a tensor wraps, with the members along any axis; or the tensor itself."""
+        return _functorch._unwrap_batched(tensor, self._level)[0]
 
 
-class Trial(Batching):
-    """Also refuses writes that could not be undone, and passes that are known to be slower."""
-
-    def __init__(self, size: int, protected: Sequence[Tensor]) -> None:
-        super().__init__(size)
-        self._protected = set(map(_storage, protected)) - {0}
-        self._differentiates = torch.is_grad_enabled()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        name, named = getattr(func, "__name__", ""), kwargs or {}
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        target = args[0] if args and (in_place or named.get("inplace")) else named.get("out")
-        if isinstance(target, Tensor):
-            rows = _functorch._unwrap_batched(target, self._level)[0]
-            if _storage(rows) in self._protected:
-                raise Unbatchable(f"forward() changes a weight or an input in place, with {name}")
-        result = super().__torch_function__(func, types, args, kwargs)
-        if func in RULES and not self._differentiates:
-            rows = _functorch._unwrap_batched(result, self._level)[0]
-            if rows.is_cpu and rows.nbytes > max(_CACHE_BYTES, self.size * _BUSY_BYTES):
-                raise Unbatchable("without gradients, a loop is faster on activations this large")
-        return result
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else 0
+def _view(tensor: Tensor, *shape: Any, **named: Any) -> Tensor:
+    """A rule may lay out its result otherwise than the operator does for one member."""
+    try:
+        return tensor.view(*shape, **named)
+    except RuntimeError:
+        return tensor.reshape(*shape, *named.values())

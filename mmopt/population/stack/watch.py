@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 REGISTRIES = ("_parameters", "_buffers", "_modules")
-BOOKKEEPING = frozenset({*vars(nn.Module()), "_is_torch_compile"}) - {"training"}
+BOOKKEEPING = frozenset({*vars(nn.Module()), "_is_torch_compile", "_compile_kwargs"}) - {"training"}
 """The attributes that torch gives every module."""
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
