@@ -254,3 +254,10 @@ def test_torchrun(name, tmp_path):
     )
     assert float(re.findall(r"held-out loss (\d\.\d+)", result.stdout)[-1]) < 4
     assert name != "pretrain_ddp" or list(tmp_path.glob("runs/pretrain/events.*"))
+
+
+def test_population_based_training(example, capsys, tmp_path):
+    plot = tmp_path / "population.png"
+    example("population_based_training", "--models", 9, "--updates", 60, "--plot", plot)
+    assert float(capsys.readouterr().out.split()[-1]) > 0.8  # chance is 1/3
+    assert plot.stat().st_size
