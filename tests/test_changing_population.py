@@ -69,6 +69,19 @@ def test_schedulers_keep_giving_each_model_its_own_rate(schedule):
             scheduler.step()
 
 
+def test_timms_schedulers_follow_too():
+    from timm.scheduler import CosineLRScheduler
+
+    optimizer = sweep({name: net() for name in "ab"})
+    scheduler = CosineLRScheduler(optimizer, 4, warmup_t=1)
+    optimizer.remove_model("a")
+    optimizer.add_model("c", net(), lr=RATES["c"])
+    scheduler.step(2)
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.1, 0.15])
+    scheduler.step(0)
+    assert [group["lr"] for group in optimizer.param_groups] == [0, 0]
+
+
 @pytest.mark.parametrize("names", ["ab", "abc"])
 def test_a_checkpoint_fits_the_present_members_and_their_trunk(names):
     trunk = nn.Linear(3, 3)

@@ -12,8 +12,8 @@ from ..plan.tensors import Groups
 from .scheduler import MultiModelScheduler
 
 # The lists with an entry per group, in torch's schedulers, timm's, and those named like them.
-_RATE_LISTS = re.compile(r"(lrs?|base_values)$")
-_OTHER_LISTS = re.compile(r"(lambdas|momentums|warmup_steps)$")
+_RATE_LISTS = re.compile(r"(lrs?|base_values|warmup_steps)$")
+_OTHER_LISTS = re.compile(r"(lambdas|momentums)$")
 # What schedulers and Lookahead keep in the groups.
 _RATE_KEYS = ("max_lr", "min_lr")
 _OTHER_KEYS = ("max_momentum", "base_momentum", "swa_lr", "counter", "lookahead_steps")

@@ -103,7 +103,8 @@ def _settings(optimizer: Population, groups: Sequence[Group]) -> dict[str, Any]:
         }
     except (TypeError, ValueError):
         raise damaged(f"its {SETTINGS_KEY} are not (name, value) pairs") from None
-    found, live = {}, optimizer._weights
+    found: dict[str, Any] = {}
+    live = optimizer._weights
     for name, value in saved.items():
         # A rank's checkpoint may be loaded beside other ranks than before, or none.
         if name == "model_weights":
