@@ -18,16 +18,21 @@ find_package(OpenMP COMPONENTS CXX)
 
 set(generated ${CMAKE_BINARY_DIR}/generated)
 file(GLOB generator_inputs CONFIGURE_DEPENDS mmopt/rules/*.py mmopt/codegen/*.py)
+set(headers layout.h policy.h rule_list.h rules.h)
+set(parts rules_0.cu rules_1.cu rules_2.cu rules_3.cu rules_4.cu rules_5.cu rules_6.cu rules_7.cu)
+list(TRANSFORM headers PREPEND ${generated}/)
+list(TRANSFORM parts PREPEND ${generated}/)
+set(cuda_sources ${CMAKE_SOURCE_DIR}/csrc/cuda/common.cu ${parts})
 add_custom_command(
-  OUTPUT ${generated}/layout.h ${generated}/rules.h
+  OUTPUT ${headers} ${parts}
   COMMAND Python::Interpreter -B ${CMAKE_SOURCE_DIR}/csrc/generate.py ${generated} ${MMOPT_RULES}
   DEPENDS csrc/generate.py mmopt/plan/layout.py ${generator_inputs})
-add_library(common INTERFACE ${generated}/layout.h ${generated}/rules.h)
+add_library(common INTERFACE ${headers})
 target_include_directories(common INTERFACE csrc ${generated})
-# With no contraction into FMA, every kernel of a rule rounds alike, whatever its formats or
-# instruction set. The step waits for memory, so the extra instructions are free.
+# With no contraction, every kernel of a rule rounds alike on every instruction set. Those that may
+# use FMA ask for it by name.
 target_compile_options(common INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-strict-aliasing>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
 
 if(MMOPT_CHECKED)
@@ -35,16 +40,17 @@ if(MMOPT_CHECKED)
 elseif(MMOPT_CUDA_GENCODE)
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   enable_language(CUDA)
-  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/stages.cu csrc/cuda/module.cpp)
+  pybind11_add_module(_cuda NO_EXTRAS ${cuda_sources} csrc/cuda/module.cpp)
   target_link_libraries(_cuda PRIVATE common)
   target_compile_options(_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=${MMOPT_CUDA_GENCODE};-Xfatbin=-compress-all>")
   set_property(SOURCE csrc/cuda/module.cpp
-    PROPERTY COMPILE_DEFINITIONS "MMOPT_BUILT_FOR=\"${MMOPT_CUDA_GENCODE}\"")
+    PROPERTY COMPILE_DEFINITIONS "MMOPT_BUILT_FOR=\"${MMOPT_CUDA_GENCODE}\""
+    "MMOPT_TOOLKIT=\"${CMAKE_CUDA_COMPILER_VERSION}\"")
   set_target_properties(_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 endif()
 
-pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp csrc/scan/scanner.cpp)
+pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp csrc/guard/guard.cpp)
 target_link_libraries(_cpu PRIVATE common)
 
 function(add_instruction_set name)

@@ -1,4 +1,4 @@
-"""Build step: `generate.py FOLDER [RULE ...]` writes the headers, for all rules unless given."""
+"""Build step: `generate.py FOLDER [RULE ...]` writes the sources, for all rules unless given."""
 
 import sys
 import types
@@ -10,12 +10,12 @@ def main(folder: Path, names: list[str]) -> None:
     package = types.ModuleType("mmopt")
     package.__path__ = [str(Path(__file__).resolve().parents[1] / "mmopt")]
     sys.modules["mmopt"] = package
-    from mmopt.codegen.cpp import layout_header, rules_header
+    from mmopt.codegen.cpp import generated_files
     from mmopt.rules.compiled import COMPILED
 
     rules = [rule for rule in COMPILED if rule.name in names or not names]
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in (("layout.h", layout_header()), ("rules.h", rules_header(rules))):
+    for name, text in generated_files(rules).items():
         path = folder / name
         if not path.exists() or path.read_text() != text:  # an untouched header rebuilds nothing
             path.write_text(text)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from . import optim
-from .dispatch.choice import backends
+from .backend.choice import backends
 from .optim import LBFGS, Muon, Optimizer, SparseAdam, lr_scheduler, swa_utils
 from .optim.classes import (
     ASGD,

@@ -65,7 +65,7 @@ def interpreted_comparisons_are_boolean():
 
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
-        names = ["cpu", "cpu-python-scan", "torch", *GPU_TARGETS]
+        names = ["cpu", "cpu-python-guard", "torch", *GPU_TARGETS]
         if metafunc.config.getoption("--checked"):
             names = ["cpu", "cuda"]
         if chosen := metafunc.config.getoption("--targets"):
@@ -83,16 +83,10 @@ def pytest_runtest_setup(item):
 
 
 def pretend_to_be_a_gpu(monkeypatch):
-    """Sends each step's block through a mirror, and keeps the torch backend from reading values."""
-    from mmopt.dispatch import plan
-    from mmopt.dispatch.eager import stages
-    from mmopt.plan import block
+    """Sends each step's arguments to a copy, and keeps the torch backend from reading values."""
+    from mmopt.backend import workspace
 
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(block, "is_host", lambda device: False)
-    monkeypatch.setattr(plan, "is_host", lambda device: False)
-    monkeypatch.setattr(stages, "is_host", lambda device: False)
+    monkeypatch.setattr(workspace, "is_host", lambda device: False)
 
 
 def hold_triton_to_its_hints(monkeypatch):
@@ -114,8 +108,8 @@ def hold_triton_to_its_hints(monkeypatch):
 
 @pytest.fixture
 def target(request, monkeypatch):
-    from mmopt.dispatch import choice, native, plan
-    from mmopt.plan import scan
+    from mmopt.backend import choice, native
+    from mmopt.plan import guard
 
     name = request.param
     backend, device = name.partition("-")[0], "cpu"
@@ -130,9 +124,9 @@ def target(request, monkeypatch):
         pretend_to_be_a_gpu(monkeypatch)
     elif name == "triton":
         hold_triton_to_its_hints(monkeypatch)
-    elif name == "cpu-python-scan":
-        monkeypatch.setattr(plan, "scanner_type", lambda: scan.Scanner)
-    if reason := choice.obstacle(backend):
+    elif name == "cpu-python-guard":
+        monkeypatch.setattr(native, "guard_type", lambda: guard.Guard)
+    if reason := choice.why_not_here(backend):
         was_built = backend == "cpu" and native.load("cpu")[0]
         if was_built or request.config.getoption("--targets"):
             pytest.fail(f"{name} cannot run: {reason}", pytrace=False)

@@ -80,8 +80,7 @@ def check_one_step(optimizer):
 
 
 def backends_used(optimizer):
-    engines = optimizer._passes.planned() if hasattr(optimizer, "_passes") else [optimizer._engine]
-    return {name for e in engines for names in e.plan.backend_of_group.values() for name in names}
+    return optimizer._stepper.plan.backends()
 
 
 def through_disk(value):

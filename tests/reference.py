@@ -92,17 +92,35 @@ class Reference:
             norm = self.norms[model] = math.sqrt(sum(grads[n].abs().square().sum() for n in names))
             for name in names:
                 grads[name] = grads[name] * min(1, self.optimizer.clip_grad_norm / (norm + 1e-6))
-        return {model for model, _ in grads if not self.norms[model] < 2.0**64}
+        return {model for model, _ in grads if not math.isfinite(self.norms[model])}
 
-    def blend(self, values, ratio, divide=True):
+    def blend(self, values, ratios, divide=True):
+        """`ratios` are by model."""
         result = dict(values)
         for bucket in self.optimizer.buckets():
-            names = [name for name in bucket if name in values]
-            if len(names) > 1 and ratio:
+            names = [name for name in bucket if name in values and name[0] in ratios]
+            if len(names) > 1:
                 weights = [self.optimizer.model_weights[model] for model, _ in names]
-                mixed = blended([values[name] for name in names], weights, ratio, divide)
-                result.update(zip(names, mixed, strict=True))
+                for name in names:
+                    if ratio := ratios[name[0]]:
+                        mixed = blended([values[name] for name in names], weights, ratio, divide)
+                        result[name] = mixed[names.index(name)]
         return result
+
+    def sharing_ratios(self, grads):
+        """Of the models that give to the pool, which counts at most as four of their own."""
+        o, squares = self.optimizer, {}
+        for (model, _), grad in grads.items():
+            squares[model] = squares.get(model, 0) + grad.abs().square().sum().item()
+        norms = {model: math.sqrt(square) for model, square in squares.items() if square < 2.0**128}
+        coupled = {model for bucket in o.buckets() for model, _ in bucket} & norms.keys()
+        pooled = sum(o.model_weights[model] * norms[model] for model in coupled)
+        r = o.sharing_ratio
+        if o.reduction == "sum" or r == 1 or not pooled:
+            return dict.fromkeys(coupled, r)
+        typical = pooled / sum(o.model_weights[model] for model in coupled)
+        bounds = {model: min(1, 4 * norms[model] / typical) for model in coupled}
+        return {model: r * c / (1 - r + r * c) for model, c in bounds.items()}
 
     def step(self, grads=None, overflow=False):
         o = self.optimizer
@@ -116,7 +134,7 @@ class Reference:
         grads = {name: grad for name, grad in grads.items() if name[0] not in out}
         is_multi = hasattr(o, "buckets")
         if is_multi and self.t % o.grad_sync_frequency == 0:
-            grads = self.blend(grads, o.sharing_ratio, o.reduction == "mean")
+            grads = self.blend(grads, self.sharing_ratios(grads), o.reduction == "mean")
         writable = set()
         for name, (param, group) in tensors.items():
             lr = group["lr"]
@@ -129,7 +147,7 @@ class Reference:
                 self.weights[name] = moved if name in writable else self.weights[name]
         if is_multi and o.sync_frequency and self.t % o.sync_frequency == 0:
             present = {name: value for name, value in self.weights.items() if name[0] not in out}
-            synced = self.blend(present, o.sync_ratio)
+            synced = self.blend(present, dict.fromkeys(o.models, o.sync_ratio))
             self.weights.update({name: synced[name] for name in writable & synced.keys()})
             for bucket in o.buckets():  # sync reads what was stored, which a 16-bit peer rounded
                 peers = [tensors[name][0].detach() for name in bucket if tensors[name][0].numel()]

@@ -93,7 +93,7 @@ CALLS = {
     "eps must be a number": lambda o: step_with(o, "eps", "small"),
     "betas must be a tuple": lambda o: step_with(o, "betas", 0.9),
     "betas must have more": lambda o: step_with(o, "betas", (0.9,)),
-    "state_dtype must be": lambda o: step_with(o, "state_dtype", torch.int8),
+    "state_dtype must be": lambda o: step_with(o, "state_dtype", torch.int16),
     "sharing_ratio must be": lambda o: setattr(o, "sharing_ratio", -0.1),
     "clip_grad_norm must be": lambda o: setattr(o, "clip_grad_norm", -1),
     "losses names 'z'": lambda o: o.log_metrics({"a": 1.0, "z": 1.0}),

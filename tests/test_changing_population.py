@@ -149,7 +149,6 @@ def test_limits_by_name_are_saved_and_follow_the_members():
         optimizer.clip_grad_norm = {"b": 1}
 
 
-@pytest.mark.xfail(raises=NotImplementedError, strict=True, reason="the kernels take one limit")
 def test_each_model_is_clipped_to_its_own_limit():
     weights = {name: nn.Parameter(torch.zeros(1)) for name in "abc"}
     models = {name: [("w", weight)] for name, weight in weights.items()}

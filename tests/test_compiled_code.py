@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, run_python
 
-from mmopt.dispatch import native
+from mmopt.backend import native
 from mmopt.rules.compiled import COMPILED
 
 triton = pytest.importorskip("triton")

@@ -66,7 +66,7 @@ def test_a_rule_of_ones_own(target):
     ("message", "formula"),
     [
         ("cannot branch", lambda x: x.grad if x.step > 1 else None),
-        ("declare them", lambda x: setattr(x, "velocity", x.grad)),
+        ("declare it", lambda x: setattr(x, "velocity", x.grad)),
         ("one pass of sums", lambda x: setattr(x, "param", total(x.grad * total(x.param)))),
         ("only the exponent 2", lambda x: x.grad**3),
     ],
@@ -77,7 +77,7 @@ def test_mistakes_in_a_rule_are_named(message, formula):
 
 
 def test_imports_point_one_way():
-    order = ["rules", "plan", "codegen", "dispatch", "optim", "population", "cli"]
+    order = ["rules", "plan", "codegen", "backend", "step", "optim", "population", "cli"]
     for path in (ROOT / "mmopt").glob("*/**/*.py"):
         package = path.relative_to(ROOT / "mmopt").parts[:-1]
         for node in ast.walk(ast.parse(path.read_text())):

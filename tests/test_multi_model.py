@@ -146,6 +146,8 @@ def warnings_of(*arguments, then=None, **options):
         for _ in range(2):
             for key, value in (then or {}).items():
                 setattr(optimizer, key, value)
+            for param in optimizer.param_groups[0]["params"]:
+                param.grad = torch.zeros_like(param)
             optimizer.step()
     return [str(warning.message) for warning in caught]
 

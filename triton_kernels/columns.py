@@ -10,17 +10,30 @@ def _plain(row: type[IntEnum]) -> SimpleNamespace:
     return SimpleNamespace(WIDTH=len(row), **{column.name: column.value for column in row})
 
 
-TENSOR = _plain(layout.TensorRow)
-BUCKET = _plain(layout.BucketRow)
 HEADER = _plain(layout.Header)
-MODEL = _plain(layout.ModelRow)
+MODEL_ARGS = _plain(layout.ModelArgs)
+NUMBER = _plain(layout.Number)
+TENSOR = _plain(layout.TensorRow)
+SCALING = _plain(layout.Scaling)
 RATES = _plain(layout.Rates)
-GRAD = _plain(layout.GradRow)
+MODEL = _plain(layout.ModelRow)
+STATUS = _plain(layout.Status)
+LAUNCH = _plain(layout.Launch)
+MEMBER = _plain(layout.MemberRow)
 TASK = _plain(layout.TaskRow)
 FACTORS = _plain(layout.Factors)
-REPORT = _plain(layout.ReportRow)
 FORMAT = _plain(layout.Format)
 NO_GRAD = _plain(layout.NoGrad)
-DUTY = _plain(layout.Duty)
+ROLE = _plain(layout.Role)
+PHASE = _plain(layout.Phase)
+FLAGS = _plain(layout.TensorFlags)
 NOISE = _plain(layout.Noise)
-TILE, CHUNK, POOL_LIMIT, CLIP_EPS = layout.TILE, layout.CHUNK, layout.POOL_LIMIT, layout.CLIP_EPS
+CODES = _plain(layout.Codes)
+CHUNK, BLOCK, SAMPLES, FORMAT_SHIFT = (
+    layout.CHUNK,
+    layout.BLOCK,
+    layout.SAMPLES,
+    layout.FORMAT_SHIFT,
+)
+POOL_LIMIT, PRESCALE = layout.POOL_LIMIT, layout.PRESCALE
+CODED = 1 << FORMAT.SIGNED8 | 1 << FORMAT.POSITIVE8

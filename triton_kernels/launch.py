@@ -2,31 +2,37 @@
 
 import linecache
 import types
-from dataclasses import replace
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, cached_property
 from typing import Any
 
 import numpy
+import torch
 import triton
 
+from mmopt.backend.kernels import Context
 from mmopt.codegen.cpp import digest
-from mmopt.codegen.triton import source
-from mmopt.plan.tables import Tables
+from mmopt.codegen.traits import traits_of
+from mmopt.codegen.triton import policy_source, rule_source
+from mmopt.plan.layout import TILE, Role, Variant, task_words
+from mmopt.plan.tensors import FORMATS
 from mmopt.rules.definition import Rule
-from mmopt.rules.trace import trace
+from mmopt.rules.policy import traced_policy
+from mmopt.rules.stages import identity
 
-from .arguments import Arrays, Spec
+from . import tile
+from .decide import decide_kernel
 from .prepare import TENSORS_PER_PROGRAM, prepare_kernel
-from .sums import segments_kernel, sumsq_kernel
-from .tile import tile_kernel
+from .spec import Spec
+from .sums import add_partials_kernel, sumsq_kernel
 
-INTERPRETED = not isinstance(tile_kernel, triton.JITFunction)
+INTERPRETED = not isinstance(tile.tile_kernel, triton.JITFunction)
 
-# 8 warps give each thread 8 elements of a tile. Without fusion into FMA the results are those of
-# the C++ kernels, bit for bit.
-WIDE = {"num_warps": 8, "enable_fp_fusion": False}
-# A thread for each tensor. Were there more, several would read and then advance the same count.
-PER_TENSOR = {"num_warps": TENSORS_PER_PROGRAM.value // 32, "enable_fp_fusion": False}
+_WARP = 64 if torch.version.hip else 32
+_LANES = 8
+"""Elements per thread, as in the CUDA kernels."""
+_MOST_SIDE_BY_SIDE = 4096
+"""Elements in a program: 64 members at the shortest span."""
 
 
 @triton.jit
@@ -35,81 +41,158 @@ def _empty_kernel() -> None:
 
 
 def probe() -> None:
-    _empty_kernel[(1,)]()
-
-
-def quiet_interpreter() -> numpy.errstate:
-    """The interpreter computes with NumPy, which would warn about lanes that are masked off."""
-    return numpy.errstate(all="ignore")
+    _empty_kernel[(1,)](enable_fp_fusion=False)
 
 
 @cache
-def functions_of(rule: Rule) -> Any:
-    module = types.ModuleType(f"mmopt_rule_{digest(rule)}")
-    text, filename = source(trace(rule)), f"<{module.__name__}>"
+def _module(text: str, name: str) -> Any:
+    module, filename = types.ModuleType(f"mmopt_{name}"), f"<mmopt_{name}>"
     # Triton reads a function's source through `inspect`, which looks here.
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     exec(compile(text, filename, "exec"), vars(module))
     return module
 
 
-def spec_of(rule: Rule) -> Spec:
-    program = trace(rule)
-    parts = program.options, program.coefs, program.slots, program.scalars, program.sums
-    options, coefs, slots, scalars, sums = map(len, parts)
-    writes = program.param is not None, program.grad is not None
-    return Spec(digest(rule), options, coefs, slots, scalars, sums, *writes)
+def _bits(formats: Iterable[int]) -> int:
+    return sum({1 << form for form in formats})
+
+
+def _spec(rule: Rule, fields: dict[str, int], context: Context) -> Spec:
+    traits, roles, homes = traits_of(rule), fields["roles"], context.homes
+    storages = [home.storage for home in homes]
+    params, every = _bits(FORMATS[s.dtype] for s in storages), _bits(FORMATS.values())
+    grads = every if context.mixed_grads else params
+    members, span = fields["bucket_size"], fields["span"]
+    side_by_side = 1
+    if span and not traits.sums:
+        side_by_side = min(
+            triton.next_power_of_2(members), max(TILE, _MOST_SIDE_BY_SIDE * (span < 256)) // span
+        )
+    pools = members > 1 or bool(fields["pool"])
+    masters = [bool(storage.master_key) for storage in storages]
+    return Spec(
+        digest(rule),
+        **{name: getattr(traits, name) for name in traits._fields if name in Spec._fields},
+        task_words=task_words(traits.slots, traits.coefs),
+        param_formats=params,
+        grad_formats=context.buffer_formats if roles & Role.FROM_BUFFER else grads,
+        out_formats=context.buffer_formats if roles & Role.TO_BUFFER else grads,
+        slot_formats=tuple(
+            _bits(
+                h.storage.slot_format(slot) for h in homes if h.rule is not rule or h.slots[index]
+            )
+            for index, slot in enumerate(rule.slots)
+        ),
+        has_masters=any(masters),
+        always_masters=all(masters) and bool(roles & Role.COUNTS),
+        has_noise=any(s.noise for s in storages) and bool(traits.slots or not traits.stores_grad),
+        always_stochastic=all(storage.stochastic for storage in storages),
+        rough=fields["variant"] not in (Variant.FLOAT32, Variant.ANY),
+        averages=bool(roles & Role.AVERAGES) and any(storage.averages for storage in storages),
+        shares=pools and bool(roles & Role.SHARES),
+        syncs=pools and bool(roles & Role.SYNCS),
+        streamed=bool(fields["pool"]),
+        side_by_side=side_by_side,
+        all_at_once=members <= side_by_side,
+        span=span,
+    )
 
 
 class Launcher:
-    def __init__(self, rule: Rule, tables: Tables) -> None:
-        self._tables, self._functions = tables, functions_of(rule)
-        self._arrays = Arrays(*(tables.arrays[name] for name in Arrays._fields))
-        self._rule_spec = spec_of(rule)
-        self._specs: dict[int, Spec] = {}
+    """Each method is one launch, as in the compiled modules."""
 
-    def _spec(self, grad_formats: int) -> Spec:
-        if grad_formats not in self._specs:
-            tables = self._tables
-            self._specs[grad_formats] = replace(
-                self._rule_spec,
-                param_formats=tables.param_formats,
-                slot_formats=tuple(tables.state_formats * used for used in tables.slots_in_use),
-                grad_formats=grad_formats,
-                has_masters=tables.has_masters,
-                always_stochastic=tables.stochastic == {True},
-                has_peers=tables.has_peers,
+    def __init__(self, rule: Rule, fields: dict[str, int], context: Context) -> None:
+        self._rule, self._fields, self._spec = rule, fields, _spec(rule, fields, context)
+        self._tiles, self._tasks = context.tiles, context.tasks
+        self._launch = context.workspace.upload(numpy.array(list(fields.values()), numpy.int64))
+        self._compiled: dict[Any, tuple[Any, tuple[Any, ...]]] = {}
+
+    @cached_property
+    def _functions(self) -> Any:
+        rough = self._spec.rough
+        return _module(rule_source(self._rule, rough), f"{self._spec.digest}_{rough:d}")
+
+    def _repeat(self, key: Any, stream: int) -> bool:
+        """Launches as before, without the 20 microseconds that Triton takes to bind arguments."""
+        if (known := self._compiled.get(key)) is not None:
+            known[0](*known[1], stream=stream)
+        return known is not None
+
+    def _start(
+        self,
+        key: Any,
+        kernel: Any,
+        programs: int,
+        threads: int,
+        *arguments: Any,
+        fuses: bool = False,
+    ) -> None:
+        """Without fusion into FMA the results are those of the C++ kernels, bit for bit."""
+        if not programs:
+            return
+        arguments, grid = (self._launch, *arguments, self._spec), (programs, 1, 1)
+        with numpy.errstate(
+            all="ignore"
+        ):  # the interpreter would warn of lanes that are masked off
+            compiled = kernel[grid](*arguments, num_warps=threads // _WARP, enable_fp_fusion=fuses)
+        if compiled is not None and not INTERPRETED:
+            self._compiled[key] = compiled[grid], arguments
+
+    def _tile_pass(self, kind: Any, function: str, stream: int) -> None:
+        if not self._repeat(kind.value, stream):
+            spec, formula = self._spec, getattr(self._functions, function)
+            threads = max(TILE, spec.side_by_side * spec.span) // _LANES
+            arguments = self._tiles, self._tasks, formula, kind.value
+            self._start(
+                kind.value,
+                tile.tile_kernel,
+                self._fields["tile_count"],
+                threads,
+                *arguments,
+                fuses=spec.rough,
             )
-        return self._specs[grad_formats]
 
-    def _launch(self, kernel: Any, size: str, *arguments: Any) -> None:
-        if programs := self._tables.sizes[size]:
-            kernel[(programs,)](*arguments, **WIDE)
+    def sumsq(self, stream: int) -> None:
+        if not self._repeat("sumsq", stream):
+            self._start("sumsq", sumsq_kernel, self._fields["tile_count"], 256, self._tiles)
 
-    def _sum_segments(self, name: str) -> None:
-        arrays = (self._tables.arrays[name + part] for part in ("_values", "_offsets", ""))
-        self._launch(segments_kernel, f"{name}_count", *arrays)
+    def add_partials(self, stream: int) -> None:
+        if not self._repeat("add", stream):
+            self._start("add", add_partials_kernel, self._fields["sum_count"], 256)
 
-    def sumsq(self, grad_formats: int) -> None:
-        self._launch(sumsq_kernel, "chunk_count", self._arrays, grad_formats)
-        self._sum_segments("squares")
+    def decide(self, phases: int, stream: int) -> None:
+        if not self._repeat(key := ("decide", phases), stream):
+            policy, models = _module(policy_source(), digest(identity)), self._fields["model_count"]
+            arguments = policy.terms, policy.decide, len(traced_policy().terms), phases
+            self._start(
+                key,
+                decide_kernel,
+                1,
+                TENSORS_PER_PROGRAM.value,
+                *arguments,
+                1 if models <= 4 else 32,
+            )
 
-    def prepare(self, commit: bool) -> None:
-        counts = self._tables.sizes["tensor_count"], self._tables.sizes["squares_count"]
-        prepare_kernel[(-(-max(counts) // TENSORS_PER_PROGRAM.value),)](
-            self._arrays,
-            *counts,
-            int(commit),
-            self._functions.prepare,
-            self._rule_spec,
-            **PER_TENSOR,
-        )
+    def prepare(self, commit: bool, stream: int) -> None:
+        # A thread for each tensor. Were there more, several would read and then advance one count.
+        if not self._repeat(key := ("prepare", commit), stream):
+            threads = TENSORS_PER_PROGRAM.value
+            programs = triton.cdiv(self._fields["member_count"], threads)
+            self._start(
+                key,
+                prepare_kernel,
+                programs,
+                threads,
+                self._tasks,
+                int(commit),
+                self._functions.prepare,
+            )
 
-    def measure(self, grad_formats: int) -> None:
-        spec = self._spec(grad_formats)
-        self._launch(tile_kernel, "tile_count", self._arrays, self._functions.measure, True, spec)
-        self._sum_segments("sums")
+    def measure(self, stream: int) -> None:
+        self._tile_pass(tile.MEASURE, "measure", stream)
 
-    def update(self, grad_formats: int) -> None:
-        spec = self._spec(grad_formats)
-        self._launch(tile_kernel, "tile_count", self._arrays, self._functions.update, False, spec)
+    def pool(self, weights: bool, stream: int) -> None:
+        self._tile_pass(tile.POOL_WEIGHTS if weights else tile.POOL_GRADS, "update", stream)
+
+    def update(self, stream: int) -> None:
+        self._tile_pass(tile.UPDATE, "update", stream)

@@ -4,114 +4,154 @@ import triton
 import triton.language as tl
 
 from . import columns as col
-from .arguments import Arrays
-from .rounding import scramble
+from .member import factors_of
+from .operand import (
+    address_of,
+    doubles,
+    format_of,
+    load_number,
+    number_at,
+    row_at,
+    store_number,
+    words,
+)
+from .rounding import scramble, word
 
 TENSORS_PER_PROGRAM = tl.constexpr(128)
 
 
 @triton.jit
-def _setting(t: Arrays, COLUMN: tl.constexpr) -> tl.tensor:
-    """In every lane, because the interpreter takes a comparison of two scalars for a float."""
-    return tl.broadcast_to(tl.load(t.header + COLUMN), [TENSORS_PER_PROGRAM])
+def _sampled_bits(operand: tl.tensor, element: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    index = tl.where(format_of(operand) == col.FORMAT.FLOAT32, 2 * element + 1, element)
+    half = tl.load(address_of(operand).to(tl.pointer_type(tl.uint16)) + index, wanted, other=0).to(
+        tl.uint32
+    )
+    mantissa = tl.where(format_of(operand) == col.FORMAT.FLOAT16, half >> 3, half)
+    return ((half >> 8) & 0x80) | (mantissa & 0x7F)
 
 
 @triton.jit
-def _judge(t: Arrays, model: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A model's norm, its clip factor, and whether it sits this update out."""
-    norm = tl.sqrt(tl.load(t.squares + model)) / _setting(t, col.HEADER.GRAD_SCALE)
-    norm = tl.where(_setting(t, col.HEADER.MEASURED) != 0, norm, 0.0)
-    max_norm = _setting(t, col.HEADER.MAX_NORM)
-    ratio = max_norm / (norm + tl.full((), col.CLIP_EPS, tl.float64))
-    clip = tl.where((ratio > 1) | (max_norm < 0), 1.0, ratio)
-    halted = tl.load(t.models + model * col.MODEL.WIDTH + col.MODEL.HALT) != 0
-    halted |= _setting(t, col.HEADER.FOUND_INF) != 0
-    halted |= (norm - norm != 0) & (_setting(t, col.HEADER.SIT_OUT) != 0)
-    return norm, clip, halted
+def _noise_key(row: tl.tensor, counter: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    key = scramble(counter.to(tl.uint32), tl.load(row + col.TENSOR.SEED).to(tl.uint32))
+    reach = tl.minimum(tl.load(row + col.TENSOR.NUMEL), 0x7FFFFFFF)
+    param, grad = tl.load(row + col.TENSOR.PARAM), tl.load(row + col.TENSOR.GRAD)
+    wanted &= reach > 0
+    sample = key * 0
+    for i in tl.static_range(col.SAMPLES):
+        place = tl.add(key, word(i * col.NOISE.STRIDE % 2**32), sanitize_overflow=False)
+        element = place.to(tl.int64) * reach >> 32
+        bits = _sampled_bits(param, element, wanted) << 8 | _sampled_bits(
+            grad, element, wanted & (grad >= 0)
+        )
+        odd = scramble(word(i), word(col.NOISE.SYNC)) | 1
+        sample = tl.add(sample, tl.mul(bits, odd, sanitize_overflow=False), sanitize_overflow=False)
+    return scramble(sample, key)
 
 
 @triton.jit
-def _report(t: Arrays, index: tl.tensor, models: tl.tensor) -> None:
-    live = index < models
-    norm, _, halted = _judge(t, tl.where(live, index, 0))
-    row = t.report + index * col.REPORT.WIDTH
-    tl.store(row + col.REPORT.NORM, norm, live & (_setting(t, col.HEADER.MEASURED) != 0))
-    tl.store(row + col.REPORT.HALTED, halted.to(tl.float64), live)
-    times = tl.load(row + col.REPORT.TIMES_HALTED, live, other=0) + halted.to(tl.float64)
-    tl.store(row + col.REPORT.TIMES_HALTED, times, live)
+def _has(roles: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
+    return (roles & ROLE) != 0
 
 
-@triton.jit
-def _scalar(addresses: tl.tensor, NUMBER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Where the count (number 0) or a scalar lies, and whether there is one."""
-    address = tl.load(addresses + NUMBER)
-    return address.to(tl.pointer_type(tl.float64)), address != 0
-
-
-@triton.jit(do_not_specialize=["tensors", "models", "commit"])
+@triton.jit(do_not_specialize=["commit"])
 def prepare_kernel(
-    t: Arrays,
-    tensors: tl.tensor,
-    models: tl.tensor,
-    commit: tl.tensor,
-    RULE: tl.constexpr,
-    SPEC: tl.constexpr,
+    launch: tl.tensor, tasks: tl.tensor, commit: tl.tensor, RULE: tl.constexpr, SPEC: tl.constexpr
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * TENSORS_PER_PROGRAM + tl.arange(0, TENSORS_PER_PROGRAM)
-    if commit != 0:
-        _report(t, index, models)
-    live = index < tensors
-    index = tl.where(live, index, 0)  # spare lanes read a real row, and store nothing
-    row = t.tensors + index * col.TENSOR.WIDTH
-    model = tl.load(row + col.TENSOR.MODEL)
-    grad = t.grads + tl.load(row + col.TENSOR.POSITION) * col.GRAD.WIDTH
-    grad_address, grad_format = tl.load(grad + col.GRAD.ADDRESS), tl.load(grad + col.GRAD.FORMAT)
-    norm, clip, halted = _judge(t, model)
-    rates = t.options + tl.load(row + col.TENSOR.GROUP) * (col.RATES.WIDTH + SPEC.options)
-    lr = tl.load(rates + col.RATES.LR) * tl.load(rates + col.RATES.LR_SCALE)
-    lr *= _setting(t, col.HEADER.LR_MULTIPLIER)
-    scale = clip / _setting(t, col.HEADER.GRAD_SCALE)
+    live = index < tl.load(launch + col.LAUNCH.MEMBER_COUNT)
+    # Spare lanes read a real row, and store nothing.
+    index = tl.load(launch + col.LAUNCH.FIRST_MEMBER) + tl.where(live, index, 0)
+    member = words(launch, col.LAUNCH.MEMBERS) + index * col.MEMBER.WIDTH
+    row, task = row_at(launch, tl.load(member + col.MEMBER.ROW)), tasks + index * SPEC.task_words
+    number, grad = tl.load(row + col.TENSOR.MODEL), tl.load(row + col.TENSOR.GRAD)
+    model = doubles(launch, col.LAUNCH.MODELS) + number * col.MODEL.WIDTH
+    roles, stores = tl.load(launch + col.LAUNCH.ROLES) + index * 0, live & (commit + index * 0 != 0)
+    state, options = (
+        row + tl.load(launch + col.LAUNCH.STATE_COLUMN),
+        tl.load(row + col.TENSOR.OPTIONS),
+    )
+    lr = number_at(launch, options + col.RATES.LR) * number_at(
+        launch, options + col.RATES.LR_FACTOR
+    )
+    lr *= tl.load(model + col.MODEL.RATE)
 
-    present = ~halted
-    steps = live & present & (grad_format >= 0)
-    if SPEC.writes_grad:
-        steps &= (scale != 1) | (_setting(t, col.HEADER.SHARING_RATIO) != 0)
-    writable = present & (lr != 0) & (grad_format != col.NO_GRAD.FROZEN)
-    factors = t.factors + index * (col.FACTORS.WIDTH + SPEC.coefs)
-    weight = tl.load(t.models + model * col.MODEL.WIDTH + col.MODEL.WEIGHT)
-    tl.store(factors + col.FACTORS.SCALE, scale.to(tl.float32), live)
-    tl.store(factors + col.FACTORS.WEIGHT, weight.to(tl.float32), live)
+    present = live & (grad != col.NO_GRAD.IDLE) & (tl.load(model + col.MODEL.ACTIVE) != 0)
+    has_grad, trainable = present & (grad >= 0), present & (grad != col.NO_GRAD.FROZEN)
+    steps = (has_grad if SPEC.reads_grad else trainable) & SPEC.does_anything
+    steps &= tl.load(model + tl.load(launch + col.LAUNCH.GATE)) != 0
+    count = tl.where(steps & _has(roles, col.ROLE.COUNTS), tl.load(row + col.TENSOR.COUNT), 0)
+    scalars = (load_number(count) + 1,)
+    for i in tl.static_range(tl.constexpr(SPEC.scalars)):
+        scalars += (
+            load_number(
+                tl.load(state + 2 * SPEC.slots + i, steps & _has(roles, col.ROLE.COUNTS), other=0)
+            ),
+        )  # type: ignore[assignment]
+    factors, sums = factors_of(task, SPEC), doubles(launch, col.LAUNCH.SUMS) + index * SPEC.sums
+    own = options + tl.load(launch + col.LAUNCH.OPTION_OFFSET)
+    values = (lr, tl.load(model + col.MODEL.CLIPPED_NORM))
+    for i in tl.static_range(tl.constexpr(SPEC.options)):
+        values += (number_at(launch, own + i),)  # type: ignore[assignment]
+    scalars = RULE(values, sums, scalars, factors + col.FACTORS.WIDTH, live)
+    store_number(count, scalars[0], stores)
+    for i in tl.static_range(tl.constexpr(SPEC.scalars)):
+        store_number(tl.load(state + 2 * SPEC.slots + i), scalars[1 + i], stores & steps)
 
-    slots = t.state + index * (SPEC.slots + 1 + SPEC.scalars)
-    count_at, counts = _scalar(slots + SPEC.slots, 0)
-    narrow_at = count_at.to(tl.pointer_type(tl.float32))
-    wide = tl.load(row + col.TENSOR.WIDE_COUNT) != 0
-    count = tl.load(count_at, steps & counts & wide, other=0)
-    count += tl.load(narrow_at, steps & counts & ~wide, other=0).to(tl.float64)
-    scalars = (count + 1,)
-    for i in tl.static_range(1, tl.constexpr(1 + SPEC.scalars)):
-        place, exists = _scalar(slots + SPEC.slots, i)
-        scalars += (tl.load(place, steps & exists, other=0),)  # type: ignore[assignment]
-    sums, coefs = t.sums + index * SPEC.sums, factors + col.FACTORS.WIDTH
-    scalars = RULE(lr, norm * clip, rates + col.RATES.WIDTH, sums, scalars, coefs, live)
-    stores = steps & (commit != 0)
-    tl.store(count_at, scalars[0], stores & counts & wide)
-    tl.store(narrow_at, scalars[0].to(tl.float32), stores & counts & ~wide)
-    for i in tl.static_range(1, tl.constexpr(1 + SPEC.scalars)):
-        stored_at, is_stored = _scalar(slots + SPEC.slots, i)
-        tl.store(stored_at, scalars[i], stores & is_stored)
+    averaged = tl.load(
+        row + col.TENSOR.AVERAGE_WEIGHT, present & _has(roles, col.ROLE.AVERAGES), other=0
+    )
+    average_weight = 1 + number_at(launch, options + col.RATES.EMA_DECAY) * load_number(averaged)
+    store_number(averaged, average_weight, stores)
 
-    addresses = tl.load(row + col.TENSOR.PARAM) | tl.load(row + col.TENSOR.MASTER) | grad_address
+    buffer, buffered = tl.load(member + col.MEMBER.BUFFER), _has(roles, col.ROLE.FROM_BUFFER)
+    source = tl.where(buffered, buffer, tl.where(has_grad, grad, 0))
+    out = tl.where(_has(roles, col.ROLE.TO_BUFFER), buffer, source)
+    param, master = tl.load(row + col.TENSOR.PARAM), tl.load(row + col.TENSOR.MASTER)
+    average = tl.load(row + col.TENSOR.AVERAGE)
+    addresses = param | source | out | master | average
     for i in tl.static_range(tl.constexpr(SPEC.slots)):
-        addresses |= tl.load(slots + i)
-    duties = tl.where(present, col.DUTY.PRESENT, 0) | tl.where(steps, col.DUTY.STEPS, 0)
-    duties |= tl.where(writable, col.DUTY.WRITABLE, 0)
-    duties |= tl.where(addresses % 16 != 0, col.DUTY.UNALIGNED, 0)
-    salted = _setting(t, col.HEADER.SALT).to(tl.int64) + col.NOISE.SALTED
-    counter = tl.where(steps & counts, scalars[0].to(tl.int64), salted).to(tl.uint32)
-    task = t.tasks + index * col.TASK.WIDTH
-    tl.store(task + col.TASK.GRAD, grad_address, live)
-    tl.store(task + col.TASK.GRAD_FORMAT, grad_format, live)
-    tl.store(task + col.TASK.DUTIES, duties, live)
-    key = scramble(counter, tl.load(row + col.TENSOR.SEED).to(tl.uint32))
-    tl.store(task + col.TASK.KEY, key.to(tl.int64), live)
+        addresses |= tl.load(state + 2 * i)
+        tl.store(task + col.TASK.WIDTH + i, tl.load(state + 2 * i), live)
+        tl.store(task + col.TASK.WIDTH + SPEC.slots + i, tl.load(state + 2 * i + 1), live)
+    scale = tl.where(buffered, 1.0, tl.load(model + col.MODEL.SCALE))
+    prescaled, noise = (scale < col.PRESCALE) & (scale > 0), tl.load(row + col.TENSOR.NOISE)
+    writable = trainable & ((lr != 0) | _has(roles, col.ROLE.ANY_RATE))
+    flags = tl.where(steps, col.FLAGS.STEPS, 0) | tl.where(writable, col.FLAGS.WRITABLE, 0)
+    flags |= tl.where(has_grad & (tl.load(model + col.MODEL.GIVES) != 0), col.FLAGS.GIVES, 0)
+    flags |= tl.where(averaged != 0, col.FLAGS.AVERAGES, 0) | tl.where(
+        noise == 1, col.FLAGS.STOCHASTIC, 0
+    )
+    flags |= tl.where(addresses % 16 == 0, col.FLAGS.ALIGNED, 0) | tl.where(
+        prescaled, col.FLAGS.PRESCALED, 0
+    )
+    if SPEC.has_noise:
+        salt = tl.load(doubles(launch, col.LAUNCH.HEADER) + col.HEADER.SALT) + tl.load(
+            model + col.MODEL.UPDATE
+        )
+        counter = tl.where(
+            count != 0, scalars[0].to(tl.int64), salt.to(tl.int64) + col.NOISE.SALTED
+        )
+        key = _noise_key(row, counter, present & (noise != 0)).to(tl.int64)
+        tl.store(
+            task + col.TASK.KEY, key + tl.load(launch + col.LAUNCH.SALT) * col.NOISE.STRIDE, live
+        )
+    tl.store(task + col.TASK.PARAM, param, live)
+    tl.store(task + col.TASK.GRAD, source, live)
+    tl.store(task + col.TASK.NUMEL, tl.load(row + col.TENSOR.NUMEL), live)
+    tl.store(task + col.TASK.FLAGS, tl.where(present, flags | col.FLAGS.PRESENT, 0), live)
+    tl.store(task + col.TASK.MASTER, master, live)
+    tl.store(task + col.TASK.AVERAGE, average, live)
+    tl.store(task + col.TASK.OUT, out, live)
+    weight = tl.load(
+        doubles(launch, col.LAUNCH.MODEL_ARGS)
+        + number * col.MODEL_ARGS.WIDTH
+        + col.MODEL_ARGS.WEIGHT
+    )
+    tl.store(
+        factors + col.FACTORS.SCALE,
+        tl.where(prescaled, scale / col.PRESCALE, scale).to(tl.float32),
+        live,
+    )
+    tl.store(factors + col.FACTORS.WEIGHT, weight.to(tl.float32), live)
+    tl.store(factors + col.FACTORS.SHARE, tl.load(model + col.MODEL.SHARE).to(tl.float32), live)
+    tl.store(factors + col.FACTORS.AVERAGE_RATE, (1 / average_weight).to(tl.float32), live)

@@ -34,12 +34,12 @@ def scramble(counter: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def draw(first: tl.tensor, lanes: tl.tensor, key: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
-    """16 random bits per element. The compiler shares the hash between successive draws."""
-    bits = scramble(first.to(tl.uint32) + lanes.to(tl.uint32), key + (first >> 32).to(tl.uint32))
-    for _ in tl.static_range(NUMBER // 2):
-        bits = tl.mul(bits, word(col.NOISE.NEXT), sanitize_overflow=False)
-        bits = bits ^ (bits >> 16)
-    return (bits >> (NUMBER % 2 * 16)) & 0xFFFF
+    """16 random bits per element. The compiler shares a hash among eight elements and all draws."""
+    eighth = (first >> 3).to(tl.uint32) + (lanes // 8).to(tl.uint32)
+    hashed = scramble(eighth, key + (first >> 35).to(tl.uint32))
+    odd = scramble((lanes % 8 + NUMBER // 2 * 8).to(tl.uint32), word(col.NOISE.STRIDE)) | 1
+    product = tl.mul(hashed, odd, sanitize_overflow=False)
+    return product & 0xFFFF if NUMBER % 2 else product >> 16
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def truncate_after(x: tl.tensor, adds: tl.tensor, addend: tl.tensor) -> tl.tenso
 def to_bfloat16(x: tl.tensor, stochastic: tl.tensor, noise: tl.tensor) -> tl.tensor:
     nearest = truncate_after(x, x == x, 0x7FFF + ((bits_of(x) >> 16) & 1))
     # No noise from the largest bfloat16 up: it alone must not make a value infinite.
-    noisy = truncate_after(x, (bits_of(x) & 0x7FFFFFFF) < 0x7F7F0000, noise)
+    noisy = truncate_after(x, tl.abs(x) < 3.3895313892515355e38, noise)
     return tl.where(stochastic, noisy, nearest)
 
 

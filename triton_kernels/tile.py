@@ -1,147 +1,201 @@
-"""A program takes one range of elements across all members of a bucket, as csrc/core/tile.h."""
+"""A program takes one range of elements across all members of a bucket, as csrc/core/tile.h.
 
-from typing import NamedTuple
+If it has all the members side by side they stay in registers from sharing to sync. Otherwise it
+takes them some at a time, and pools them in passes of their own.
+"""
 
 import triton
 import triton.language as tl
 
 from . import columns as col
-from .arguments import Arrays
 from .member import (
+    Members,
+    average,
+    factor,
     factors_of,
     has,
-    load_grad,
     load_operands,
-    row_of,
-    store_operands,
-    store_synced,
+    load_param,
+    store_param,
+    store_state,
 )
-from .storage import Span, load_param
+from .operand import doubles, words
+from .pool import Bucket, blend, gathered, members_from, pool_of, received, send, target_of
+from .rounding import word
+from .storage import Elements
 
-
-class Members(NamedTuple):
-    """A bucket's rows in the tables."""
-
-    first: tl.tensor
-    end: tl.tensor
+UPDATE, MEASURE, POOL_GRADS, POOL_WEIGHTS = map(tl.constexpr, range(4))
 
 
 @triton.jit
-def _pooled(
-    t: Arrays,
-    members: Members,
-    divide: tl.tensor,
-    at: Span,
-    DUTY: tl.constexpr,
+def _store_sums(
+    bucket: Bucket,
+    member: tl.tensor,
+    terms: "tuple[tl.tensor, ...]",
+    at: Elements,
     SPEC: tl.constexpr,
-    WHOLE: tl.constexpr,
-) -> tl.tensor:
-    """The weighted sum of the gradients that step, or of the parameters present; NaN if none."""
-    total, weights = tl.zeros(at.lanes.shape, tl.float32), tl.zeros(at.lanes.shape, tl.float32)
-    i, end = members
-    while i < end:
-        if has(t, i, DUTY):
-            if DUTY == col.DUTY.STEPS:
-                x = load_grad(t, i, at, SPEC, WHOLE)
-            else:
-                x = load_param(row_of(t, i), at, SPEC, WHOLE)
-            weight = tl.load(factors_of(t, i, SPEC) + col.FACTORS.WEIGHT)
-            counts = tl.abs(x) < col.POOL_LIMIT
-            total += tl.where(counts, x * weight, 0.0)
-            weights += tl.where(counts, weight, 0.0)
-        i += 1
-    return tl.where(weights > 0, tl.where(divide, tl.div_rn(total, weights), total), float("nan"))
-
-
-@triton.jit
-def _blend(x: tl.tensor, target: tl.tensor, ratio: tl.tensor) -> tl.tensor:
-    """A value with no target stays as it is, and so does an infinite one."""
-    moved = x + ratio * (target - x)
-    return tl.where(moved == moved, moved, x)
-
-
-@triton.jit
-def _sync(
-    t: Arrays,
-    members: Members,
-    ratio: tl.tensor,
-    at: Span,
-    SPEC: tl.constexpr,
-    WHOLE: tl.constexpr,
 ) -> None:
-    tl.debug_barrier()  # another thread may have stored what this one now loads
-    target = _pooled(t, members, ratio == ratio, at, col.DUTY.PRESENT, SPEC, WHOLE)
-    i, end = members
-    while i < end:
-        x = load_param(row_of(t, i), at, SPEC, WHOLE)
-        store_synced(t, i, _blend(x, target, ratio), at, SPEC, WHOLE)
-        i += 1
+    row = words(bucket.launch, col.LAUNCH.MEMBERS) + (bucket.first + member) * col.MEMBER.WIDTH
+    out = doubles(bucket.launch, col.LAUNCH.PARTIALS) + tl.load(row + col.MEMBER.FIRST_PARTIAL)
+    tiles = tl.cdiv(tl.load(bucket.tasks + col.TASK.NUMEL), SPEC.span)
+    for number in tl.static_range(tl.constexpr(SPEC.sums)):
+        total = tl.sum(tl.where(at.in_range, terms[number], 0.0))
+        tl.store(out + number * tiles + at.first // SPEC.span, total.to(tl.float64))
+
+
+@triton.jit
+def _finish(
+    m: Members,
+    x: tl.tensor,
+    target: tl.tensor,
+    ratio: tl.tensor,
+    at: Elements,
+    SPEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Stores weights, blended if sync is due."""
+    offset = tl.where(ratio != 0, word(col.NOISE.SYNC), word(0))
+    store_param(
+        m,
+        blend(x, target, ratio),
+        has(m, col.FLAGS.STEPS) | (ratio != 0),
+        offset,
+        at,
+        SPEC,
+        ALIGNED,
+    )
+    average(m, at, SPEC, ALIGNED)
+
+
+@triton.jit
+def _step(
+    bucket: Bucket,
+    start: tl.tensor,
+    target: tl.tensor,
+    at: Elements,
+    RULE: tl.constexpr,
+    PASS: tl.constexpr,
+    SPEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    IN_REGISTERS: tl.constexpr = SPEC.all_at_once and not SPEC.streamed
+    m = members_from(bucket, start, SPEC)
+    x = load_operands(m, at, SPEC, ALIGNED)
+    if SPEC.shares:
+        if IN_REGISTERS:
+            target = target_of(pool_of(m, x[1], False, SPEC), _divides(bucket), False)
+        x = (x[0], blend(x[1], target, factor(m, col.FACTORS.SHARE, SPEC))) + x[2:]  # noqa: RUF005
+    results = RULE(x, factors_of(m.task, SPEC) + col.FACTORS.WIDTH)
+    if PASS == MEASURE:
+        _store_sums(bucket, start, results, at, SPEC)
+    else:
+        store_state(m, results, at, SPEC, ALIGNED)
+        if SPEC.syncs and IN_REGISTERS:
+            weight = tl.where(
+                has(m, col.FLAGS.STEPS) & has(m, col.FLAGS.WRITABLE), results[0], x[0]
+            )
+            mean = target_of(pool_of(m, weight, True, SPEC), True, True)
+            _finish(m, weight, mean, _sync_ratio(bucket), at, SPEC, ALIGNED)
+        else:
+            if SPEC.writes_param:
+                store_param(m, results[0], has(m, col.FLAGS.STEPS), word(0), at, SPEC, ALIGNED)
+            if not SPEC.syncs:
+                average(m, at, SPEC, ALIGNED)
+
+
+@triton.jit
+def _divides(bucket: Bucket) -> tl.tensor:
+    return tl.load(doubles(bucket.launch, col.LAUNCH.HEADER) + col.HEADER.SHARE_SUM) == 0
+
+
+@triton.jit
+def _sync_ratio(bucket: Bucket) -> tl.tensor:
+    return tl.load(doubles(bucket.launch, col.LAUNCH.MODELS) + col.MODEL.SYNC).to(tl.float32)
+
+
+@triton.jit
+def _target(
+    bucket: Bucket, at: Elements, WEIGHTS: tl.constexpr, SPEC: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    if SPEC.streamed:
+        pool = received(bucket, at, WEIGHTS, ALIGNED)
+    else:
+        pool = gathered(bucket, at, WEIGHTS, SPEC, ALIGNED)
+    return target_of(pool, _divides(bucket), WEIGHTS)
 
 
 @triton.jit
 def _walk(
-    t: Arrays,
-    members: Members,
-    sharing: tl.tensor,
-    syncing: tl.tensor,
-    at: Span,
+    bucket: Bucket,
+    at: Elements,
     RULE: tl.constexpr,
-    MEASURES: tl.constexpr,
+    PASS: tl.constexpr,
     SPEC: tl.constexpr,
-    WHOLE: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
-    target = tl.full(at.lanes.shape, float("nan"), tl.float32)
-    if SPEC.has_peers:  # noqa: SIM102  (one condition is known at compile time)
-        if sharing != 0:
-            divide = tl.load(t.header + col.HEADER.SHARE_SUM) == 0
-            target = _pooled(t, members, divide, at, col.DUTY.STEPS, SPEC, WHOLE)
-    i, end = members
-    while i < end:
-        if has(t, i, col.DUTY.STEPS):
-            x = load_operands(t, i, at, SPEC, WHOLE)
-            if SPEC.has_peers:
-                x = (x[0], _blend(x[1], target, sharing)) + x[2:]  # noqa: RUF005
-            results = RULE(x, factors_of(t, i, SPEC) + col.FACTORS.WIDTH)
-            if MEASURES:
-                row = row_of(t, i)
-                tiles = tl.cdiv(tl.load(row + col.TENSOR.NUMEL), col.TILE)
-                out = (
-                    t.sums_values + tl.load(row + col.TENSOR.FIRST_TILE_SUM) + at.first // col.TILE
-                )
-                for number in tl.static_range(tl.constexpr(SPEC.sums)):
-                    total = tl.sum(tl.where(at.in_range, results[number], 0.0))
-                    tl.store(out + number * tiles, total.to(tl.float64))
-            else:
-                store_operands(t, i, results, at, SPEC, WHOLE)
-        i += 1
-    if SPEC.has_peers and not MEASURES:  # noqa: SIM102
-        if syncing != 0:
-            _sync(t, members, syncing, at, SPEC, WHOLE)
-
-
-@triton.jit
-def tile_kernel(t: Arrays, RULE: tl.constexpr, MEASURES: tl.constexpr, SPEC: tl.constexpr) -> None:
-    """Takes the rule's sums if it `MEASURES`, else updates."""
-    tile = tl.program_id(0).to(tl.int64)
-    bucket = t.buckets + tl.load(t.tile_bucket + tile).to(tl.int64) * col.BUCKET.WIDTH
-    first = (tile - tl.load(bucket + col.BUCKET.FIRST_TILE)) * col.TILE
-    size = tl.minimum(tl.load(bucket + col.BUCKET.NUMEL) - first, col.TILE).to(tl.int32)
-    lanes = tl.arange(0, col.TILE)
-    at = Span(first, lanes, lanes < size)
-    i = tl.load(bucket + col.BUCKET.FIRST_MEMBER)
-    members = Members(i, i + tl.load(bucket + col.BUCKET.MEMBERS))
-
-    stepping, present, whole = size * 0, size * 0, size == col.TILE
-    while i < members.end:
-        stepping += has(t, i, col.DUTY.STEPS).to(tl.int32)
-        present += has(t, i, col.DUTY.PRESENT).to(tl.int32)
-        whole &= ~has(t, i, col.DUTY.UNALIGNED)
-        i += 1
-    sharing = tl.where(
-        stepping > 1, tl.load(t.header + col.HEADER.SHARING_RATIO).to(tl.float32), 0.0
-    )
-    syncing = tl.where(present > 1, tl.load(t.header + col.HEADER.SYNC_RATIO).to(tl.float32), 0.0)
-    if whole:
-        _walk(t, members, sharing, syncing, at, RULE, MEASURES, SPEC, True)
+    start = bucket.size * 0
+    if PASS >= POOL_GRADS:
+        send(
+            bucket,
+            gathered(bucket, at, PASS == POOL_WEIGHTS, SPEC, ALIGNED),
+            at,
+            PASS == POOL_WEIGHTS,
+            ALIGNED,
+        )
+    elif SPEC.all_at_once and not SPEC.streamed:
+        _step(bucket, start, start, at, RULE, PASS, SPEC, ALIGNED)
     else:
-        _walk(t, members, sharing, syncing, at, RULE, MEASURES, SPEC, False)
+        target = _target(bucket, at, False, SPEC, ALIGNED) if SPEC.shares else start
+        while start < bucket.size:
+            _step(bucket, start, target, at, RULE, PASS, SPEC, ALIGNED)
+            start += SPEC.side_by_side
+        if SPEC.syncs and PASS == UPDATE:
+            tl.debug_barrier()  # another thread may have stored what this one now loads
+            mean, start = _target(bucket, at, True, SPEC, ALIGNED), bucket.size * 0
+            while start < bucket.size:
+                m = members_from(bucket, start, SPEC)
+                _finish(
+                    m,
+                    load_param(m, at, SPEC, ALIGNED),
+                    mean,
+                    _sync_ratio(bucket),
+                    at,
+                    SPEC,
+                    ALIGNED,
+                )
+                start += SPEC.side_by_side
+
+
+@triton.jit(do_not_specialize_on_alignment=["tiles"])
+def tile_kernel(
+    launch: tl.tensor,
+    tiles: tl.tensor,
+    tasks: tl.tensor,
+    RULE: tl.constexpr,
+    PASS: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> None:
+    place = tl.load(tiles + tl.program_id(0))
+    alone: tl.constexpr = SPEC.all_at_once and SPEC.side_by_side == 1
+    size = (
+        tl.full((), 1, tl.int32) if alone else tl.load(launch + col.LAUNCH.BUCKET_SIZE).to(tl.int32)
+    )
+    bucket = Bucket(launch, tasks + (place >> 32) * SPEC.task_words, place >> 32, size)
+    first = (place & 0xFFFFFFFF) * SPEC.span
+    count = tl.minimum(tl.load(bucket.tasks + col.TASK.NUMEL) - first, SPEC.span).to(tl.int32)
+    WIDTH: tl.constexpr = min(SPEC.span, col.BLOCK)
+    lanes = (
+        tl.arange(0, SPEC.span // WIDTH)[None, :, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :]
+    )
+
+    # Bits: whether any member has work, and whether one that has is not aligned.
+    found, start = size * 0, size * 0
+    while start < size:
+        m = members_from(bucket, start, SPEC)
+        state = tl.where(has(m, col.FLAGS.PRESENT), tl.where(has(m, col.FLAGS.ALIGNED), 1, 3), 0)
+        found |= state if SPEC.side_by_side == 1 else tl.max(state)
+        start += SPEC.side_by_side
+    if (found == 1) & (count % 8 == 0):
+        _walk(bucket, Elements(first, lanes, lanes < count // 8 * 8), RULE, PASS, SPEC, True)
+    elif found != 0:
+        _walk(bucket, Elements(first, lanes, lanes < count), RULE, PASS, SPEC, False)

@@ -1,98 +1,161 @@
-// One tensor of a bucket, with all that a pass over it needs read from the tables once.
+// One tensor of a bucket: its task, and its loads and stores.
 #pragma once
 
+#include "core/codes.h"
 #include "core/prepare.h"
 #include "core/storage.h"
 
 namespace mmopt::MMOPT_TARGET {
 
-template <class Rule, Formats kFormats>
-struct Member {
-  Weights param;
-  Array grad;
-  Several<Array, Rule::kSlots> slots;
-  const float* coefs;
-  Factors factors;
-  uint32_t key;
-  int duties;
-  bool stochastic;
+// All that pooling needs of a member's gradient.
+template <int kVariant>
+struct Gradient {
+  Array array;
+  float scale;
+  int flags;
+
+  template <class Rule>
+  static MMOPT_INLINE Gradient of(const Task<Rule>& task) {
+    return {Array::of<Known<kVariant>::kWeights>(task.row().grad), task.factors.scale,
+            int(task.row().flags)};
+  }
+
+  MMOPT_INLINE Floats decode(const Raw& raw) const {
+    Floats grad = array.decode(raw);
+    if (MMOPT_UNLIKELY(flags & TensorFlags::kPrescaled)) grad = grad * splat(float(kPrescale));
+    return grad * splat(scale);
+  }
+};
+
+template <class Rule, int kVariant>
+class Member {
+  using Fixed = Known<kVariant>;
+  static constexpr int kSlots = Rule::kSlots;
+
+ public:
+  static constexpr bool kMayHaveCodes = Fixed::kHasCodes || (Fixed::kAny && Rule::kCodedSlots);
 
   // What the rule reads and overwrites, for one pack.
   struct Operands {
     Floats param, grad;
-    Several<Floats, Rule::kSlots> slots;
+    ArrayOf<Floats, kSlots> slots;
   };
 
-  MMOPT_INLINE Member(const Tables& tables, int64_t tensor) {
-    const TensorRow& row = tables.tensors[tensor];
-    const TaskRow& task = tables.tasks[tensor];
-    const Factors* prepared = factors_of<Rule>(tables, tensor);
-    param = {array_of<kFormats>(row.param, row.param_format),
-             kFormats == Formats::kAny ? row.master : 0};
-    grad = array_of<kFormats>(task.grad, task.grad_format);
-    const int state_format = row.state_format ? Format::kBfloat16 : Format::kFloat32;
-    MMOPT_UNROLL
-    for (int i = 0; i < Rule::kSlots; ++i) {
-      slots[i] = array_of<kFormats>(state_of<Rule>(tables, tensor)[i], state_format);
-    }
-    coefs = reinterpret_cast<const float*>(prepared + 1);
-    factors = *prepared;
-    key = uint32_t(task.key);
-    duties = int(task.duties);
-    stochastic = kFormats == Formats::kBfloat16 || row.stochastic;
-  }
+  MMOPT_INLINE explicit Member(const Task<Rule>& task)
+      : task(task),
+        grad(Gradient<kVariant>::of(task)),
+        param{Array::of<Fixed::kWeights>(task.row().param), address_of(task.row().master),
+              Fixed::kAny ? task.row().master != 0 : kVariant == Variant::kBfloat16Master} {}
 
-  MMOPT_INLINE bool has(int duty) const { return duties & duty; }
+  MMOPT_INLINE bool has(int flag) const { return grad.flags & flag; }
 
   MMOPT_INLINE void spread_coefs(Floats* out) const {
     MMOPT_UNROLL
-    for (int i = 0; i < Rule::kCoefs; ++i) out[i] = splat(coefs[i]);
+    for (int i = 0; i < Rule::kCoefs; ++i) out[i] = splat(task.coefs[i]);
   }
 
   MMOPT_INLINE Floats load_param(const Cursor& at) const { return param.decode(param.fetch(at)); }
 
-  MMOPT_INLINE Floats load_grad(const Cursor& at) const {
-    return grad.decode(grad.fetch(at)) * splat(factors.scale);
-  }
-
-  MMOPT_INLINE void expect_slot(int slot, int64_t element) const {
-    if (slot < Rule::kSlots && slots[slot].address) slots[slot].expect(element);
+  MMOPT_INLINE void prefetch_slot(int i, int64_t element) const {
+    if (i < kSlots && has_slot(i) && !is_coded(i)) slot(i).prefetch(element);
   }
 
   // `kReads` has a bit for each operand that will be used. The compiler would drop a needless
   // load, but not its prefetch.
   template <int kReads>
-  MMOPT_INLINE Operands load(const Cursor& at) const {
+  MMOPT_INLINE Operands load(const Cursor& at, bool wants_grad) const {
     const Weights::Fetched raw_param = kReads & 1 ? param.stream(at) : Weights::Fetched{};
-    const Raw raw_grad = kReads & 2 ? grad.stream(at) : Raw{};
-    Several<Raw, Rule::kSlots> raw_slots;
+    const Raw raw_grad = kReads & 2 && wants_grad ? grad.array.stream(at) : Raw{};
+    ArrayOf<Raw, kSlots> raw = {};
+    ArrayOf<uint32_t, kSlots> ranges = {};
     MMOPT_UNROLL
-    for (int i = 0; i < Rule::kSlots; ++i) {
-      raw_slots[i] = kReads & 4 << i && slots[i].address ? slots[i].stream(at) : Raw{};
+    for (int i = 0; i < kSlots; ++i) {
+      if (!(kReads & 4 << i && has_slot(i))) continue;
+      if (!is_coded(i)) {
+        raw[i] = slot(i).stream(at);
+      } else if (at.remaining > 0) {
+        prefetch_line(slot(i).address + at.first + 2 * kAhead);
+        raw[i] = fetch8(slot(i).address, at), ranges[i] = *range_at(i, at.first);
+      }
     }
     Operands x;
     x.param = param.decode(raw_param);
-    x.grad = grad.decode(raw_grad) * splat(factors.scale);
+    x.grad = grad.decode(raw_grad);
     MMOPT_UNROLL
-    for (int i = 0; i < Rule::kSlots; ++i) x.slots[i] = slots[i].decode(raw_slots[i]);
+    for (int i = 0; i < kSlots; ++i) {
+      x.slots[i] = !is_coded(i)     ? slot(i).decode(raw[i])
+                   : is_positive(i) ? PositiveCodes::decode(low8(raw[i]), ranges[i])
+                                    : SignedCodes::decode(low8(raw[i]), ranges[i]);
+    }
     return x;
   }
 
-  MMOPT_INLINE void store(const Cursor& at, const Operands& x) const {
-    Draws draws(at, key);
-    if (Rule::kWritesParam && has(Duty::kWritable)) {
-      param.store(at, x.param, stochastic, draws.take(0));
+  // All but the weight and the 8-bit slots.
+  MMOPT_INLINE void store_state(const Cursor& at, const Operands& x, const Draws& draws) const {
+    if (Rule::kStoresGrad) {
+      Array::of<Fixed::kWeights>(task.row().out).store(at, x.grad, false, words(0));
     }
-    if (Rule::kWritesGrad) grad.store(at, x.grad, false, words(0));
     MMOPT_UNROLL
-    for (int i = 0; i < Rule::kSlots; ++i) {
-      const Words noise = draws.take(1 + i);
-      if (slots[i].address) slots[i].store(at, x.slots[i], stochastic, noise);
+    for (int i = 0; i < kSlots; ++i) {
+      if (has_slot(i) && !is_coded(i))
+        slot(i).store(at, x.slots[i], stochastic(), draws.take(1 + i));
     }
   }
 
-  MMOPT_INLINE void store_synced(const Cursor& at, Floats value) const {
-    param.store(at, value, stochastic, Draws(at, key + Noise::kSync).take(0));
+  MMOPT_INLINE void store_param(const Cursor& at, Floats value, const Draws& draws) const {
+    param.store(at, value, stochastic(), draws.take(0));
+  }
+
+  // Slot i of one block, whose `packs` this worker has at `cursor(0)` and on.
+  template <class Cursors>
+  MMOPT_INLINE void store_codes(int i, const Floats* values, int packs, Cursors cursor) const {
+    if (is_positive(i)) return store_codes<PositiveCodes>(i, values, packs, cursor);
+    store_codes<SignedCodes>(i, values, packs, cursor);
+  }
+
+  MMOPT_INLINE bool is_coded(int i) const {
+    if (!kMayHaveCodes || !(Rule::kCodedSlots >> i & 1)) return false;
+    return Fixed::kHasCodes || format_of(task.words[task.kFirstSlot + i]) >= Format::kSigned8;
+  }
+
+  MMOPT_INLINE Draws draws(const Cursor& at, uint32_t offset = 0) const {
+    return Draws(at, uint32_t(task.row().key) + offset);
+  }
+
+  const Task<Rule>& task;
+  const Gradient<kVariant> grad;
+  const Weights param;
+
+ private:
+  MMOPT_INLINE bool stochastic() const { return !Fixed::kAny || has(TensorFlags::kStochastic); }
+  static MMOPT_INLINE bool is_positive(int i) { return Rule::kPositiveSlots >> i & 1; }
+
+  MMOPT_INLINE bool has_slot(int i) const {
+    return !(Rule::kOptionalSlots >> i & 1) || task.words[task.kFirstSlot + i];
+  }
+
+  // State is never float16.
+  MMOPT_INLINE Array slot(int i) const {
+    const int64_t operand = task.words[task.kFirstSlot + i];
+    const bool wide = Fixed::kAny ? !format_of(operand) : kVariant == Variant::kFloat32;
+    return {address_of(operand), wide ? Format::kFloat32 : Format::kBfloat16};
+  }
+
+  MMOPT_INLINE uint32_t* range_at(int i, int64_t element) const {
+    return global<uint32_t>(address_of(task.words[task.kFirstRanges + i])) +
+           uint64_t(element) / kBlock;
+  }
+
+  template <class Codec, class Cursors>
+  MMOPT_INLINE void store_codes(int i, const Floats* values, int packs, Cursors cursor) const {
+    const uint32_t range = range_of<Codec>(values, packs);
+    if (cursor(0).first % kBlock == 0 && cursor(0).remaining > 0) {
+      *range_at(i, cursor(0).first) = range;
+    }
+    for (int pack = 0; pack < packs; ++pack) {
+      const Cursor at = cursor(pack);
+      store8(slot(i).address, at, Codec::encode(values[pack], range, draws(at).take(1 + i)));
+    }
   }
 };
 

@@ -1,4 +1,5 @@
-// From float32 to 16 bits and back. Results are in the low half of each word.
+// From float32 to 16 bits and back. A bfloat16 is the high half of its word, whatever the low half
+// holds; a float16 is the low half.
 #pragma once
 
 #include "core/math.h"
@@ -8,47 +9,48 @@ namespace mmopt::MMOPT_TARGET {
 
 // A counter-based generator, so the bits depend on no thread count, rank or call history. For a
 // fixed counter it is a bijection of the key, which makes each element's draws uniform over steps.
-template <class Bits>
-MMOPT_INLINE Bits scramble(Bits counter, uint32_t key) {
-  Bits x = (counter ^ (counter >> 16)) * Noise::kFirst;
-  x = x ^ key;
+MMOPT_INLINE constexpr uint32_t scramble(uint32_t counter, uint32_t key) {
+  uint32_t x = (counter ^ (counter >> 16)) * Noise::kFirst ^ key;
   x = (x ^ (x >> 15)) * Noise::kSecond;
   return x ^ (x >> 16);
 }
 
-// Successive 16-bit draws for a pack. The parameter takes the first, and each slot one more.
+// Successive 16-bit draws for a pack: the parameter takes the first, and each slot one more.
+// Eight elements share one hash, and each multiplies it by odd numbers of its own. A product is
+// uniform, so its two halves are two independent draws.
 class Draws {
  public:
   MMOPT_INLINE Draws(const Cursor& at, uint32_t key)
-      : bits_(scramble(at.indices(), key + uint32_t(at.first >> 32))) {}
+      : at_(at), hash_(at.per_eight([key](int64_t eighth) {
+          return scramble(uint32_t(eighth), key + uint32_t(eighth >> 32));
+        })) {}
 
-  MMOPT_INLINE Words take(int draw) {
-    if (draw % 2) return bits_ >> 16;
-    if (draw) {
-      bits_ = bits_ * Noise::kNext;
-      bits_ = bits_ ^ (bits_ >> 16);
-    }
-    return bits_ & words(0xFFFF);
+  MMOPT_INLINE Words take(int draw) const {
+    const Words product = hash_ * at_.within_eight([draw](int place) {
+      return scramble(draw / 2 * 8 + place, Noise::kStride) | 1;
+    });
+    return draw % 2 ? product & words(0xFFFF) : product >> 16;
   }
 
  private:
-  Words bits_;
+  const Cursor at_;
+  const Words hash_;
 };
 
-MMOPT_INLINE Floats from_bfloat16(Words bits) { return as_floats(bits << 16); }
-
-// Adds to the 16 bits that are cut off. NaN is quiet here, so it survives being truncated.
-MMOPT_INLINE Words truncate_after(Floats x, Mask adds, Words addend) {
-  return select(adds, as_words(x) + addend, as_words(x)) >> 16;
+// NaN is quiet here, so it survives being truncated.
+MMOPT_INLINE Words add_unless_nan(Floats x, Words addend) {
+  return select(x == x, as_words(x) + addend, as_words(x));
 }
 
 MMOPT_INLINE Words to_bfloat16(Floats x) {
-  return truncate_after(x, x == x, words(0x7FFF) + ((as_words(x) >> 16) & words(1)));
+  return add_unless_nan(x, words(0x7FFF) + ((as_words(x) >> 16) & words(1)));
 }
 
 // No noise from the largest bfloat16 up: it alone must not make a value infinite.
 MMOPT_INLINE Words to_bfloat16(Floats x, Words noise) {
-  return truncate_after(x, magnitude(x) < splat(0x1.FEp127f), noise);
+  constexpr float kLargest = 0x1.FEp127f;
+  if (surely_all_below(x, kLargest)) return as_words(x) + noise;
+  return as_words(x) + zero_unless(magnitude(x) < splat(kLargest), noise);
 }
 
 // Subnormals are first moved into the lowest normal binade, whose spacing they share.
@@ -63,14 +65,13 @@ MMOPT_INLINE Words to_float16(Floats x, Words noise) {
 
 // A float32 master is the nearest bfloat16 plus its own low half, read as signed. Ties go away from
 // zero, because ties to even would need a 17th bit.
-MMOPT_INLINE Words high_half(Floats x) { return truncate_after(x, x == x, words(0x8000)); }
+MMOPT_INLINE Words high_half(Floats x) { return add_unless_nan(x, words(0x8000)); }
 
 // Zero, inf and NaN take no low half: after an outside edit it could turn one into another.
-MMOPT_INLINE Floats join_halves(Words high, Words low) {
-  const Floats visible = from_bfloat16(high);
-  const Mask ordinary = ((high & words(0x7FFF)) - words(1)) < words(0x7F7F);
+MMOPT_INLINE Floats join_halves(Floats visible, Words low) {
+  const Mask ordinary = (magnitude_bits(visible) - words(1)) < words(0x7F7F0000);
   const Words offset = (low ^ words(0x8000)) - words(0x8000);
-  return select(ordinary, as_floats(as_words(visible) + offset), visible);
+  return as_floats(as_words(visible) + zero_unless(ordinary, offset));
 }
 
 }  // namespace mmopt::MMOPT_TARGET

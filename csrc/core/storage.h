@@ -2,46 +2,67 @@
 // in flight before it waits for any: `fetch` asks for the bytes, `decode` makes them float32.
 #pragma once
 
+#include "core/operand.h"
 #include "core/rounding.h"
-#include "core/tables.h"
 
 namespace mmopt::MMOPT_TARGET {
 
 // Elements. On Zen 5, 256 to 1024 are alike, and take up to a quarter off a step.
 constexpr int kAhead = 384;
 
+// What each Variant fixes. kReadFormat stands for a format that is read from the operand.
+constexpr int kReadFormat = -1;
+
+template <int kVariant>
+struct Known {
+  static constexpr bool kAny = kVariant == Variant::kAny;
+  static constexpr bool kHasCodes =
+      kVariant == Variant::kFloat32Int8 || kVariant == Variant::kBfloat16Int8;
+  static constexpr bool kWideWeights =
+      kVariant == Variant::kFloat32 || kVariant == Variant::kFloat32Int8;
+  static constexpr int kWeights = kAny           ? kReadFormat
+                                  : kWideWeights ? Format::kFloat32
+                                                 : Format::kBfloat16;
+  // Arithmetic may be approximate where its results are about to lose 16 bits or more.
+  static constexpr bool kRough = !kAny && kVariant != Variant::kFloat32;
+};
+
+// Of float32, bfloat16 or float16.
 struct Array {
   int64_t address;
   int format;
+
+  template <int kFormat>
+  static MMOPT_INLINE Array of(int64_t operand) {
+    if (kFormat == Format::kFloat32) return {operand, kFormat};
+    return {address_of(operand), kFormat == kReadFormat ? format_of(operand) : kFormat};
+  }
 
   MMOPT_INLINE Raw fetch(const Cursor& at) const {
     return format == Format::kFloat32 ? fetch32(address, at) : fetch16(address, at);
   }
 
-  MMOPT_INLINE void expect(int64_t element) const {
-    prefetch(address + element * (format == Format::kFloat32 ? 4 : 2));
+  MMOPT_INLINE void prefetch(int64_t element) const {
+    prefetch_line(address + element * (format == Format::kFloat32 ? 4 : 2));
   }
 
   // A fetch from memory, not cache.
   MMOPT_INLINE Raw stream(const Cursor& at) const {
-    expect(at.first + kAhead);
+    prefetch(at.first + kAhead);
     return fetch(at);
   }
 
   MMOPT_INLINE Floats decode(const Raw& raw) const {
-    if (format == Format::kFloat32) return as_floats(lanes32(raw));
-    return format == Format::kBfloat16 ? from_bfloat16(lanes16(raw)) : from_float16(lanes16(raw));
+    if (format == Format::kFloat32) return as_floats(raw);
+    return format == Format::kBfloat16 ? as_floats(high16(raw)) : from_float16(low16(raw));
   }
 
   MMOPT_INLINE void store(const Cursor& at, Floats x, bool stochastic, Words noise) const {
     if (format == Format::kFloat32) return store32(address, at, as_words(x));
-    Words bits;
     if (format == Format::kBfloat16) {
-      bits = stochastic ? to_bfloat16(x, noise) : to_bfloat16(x);
-    } else {
-      bits = stochastic ? to_float16(x, noise) : to_float16(x);
+      return store_high16(address, at, stochastic ? to_bfloat16(x, noise) : to_bfloat16(x));
     }
-    store16(address, at, bits);
+    store_low16(address, at, stochastic ? to_float16(x, noise) : to_float16(x));
   }
 };
 
@@ -49,6 +70,7 @@ struct Array {
 struct Weights {
   Array visible;
   int64_t master;
+  bool has_master;
 
   struct Fetched {
     Raw visible, master;
@@ -56,39 +78,36 @@ struct Weights {
 
   MMOPT_INLINE Fetched fetch(const Cursor& at) const {
     Fetched raw{visible.fetch(at), {}};
-    if (master) raw.master = is_split() ? fetch16(master, at) : fetch32(master, at);
+    if (has_master) raw.master = is_split() ? fetch16(master, at) : fetch32(master, at);
     return raw;
   }
 
   MMOPT_INLINE Fetched stream(const Cursor& at) const {
-    visible.expect(at.first + kAhead);
-    if (master) prefetch(master + (at.first + kAhead) * (is_split() ? 2 : 4));
+    visible.prefetch(at.first + kAhead);
+    if (has_master) prefetch_line(master + (at.first + kAhead) * (is_split() ? 2 : 4));
     return fetch(at);
   }
 
   MMOPT_INLINE Floats decode(const Fetched& raw) const {
-    if (!master) return visible.decode(raw.visible);
-    const Words bits = lanes16(raw.visible);
-    if (is_split()) return join_halves(bits, lanes16(raw.master));
+    const Floats value = visible.decode(raw.visible);
+    if (!has_master) return value;
+    if (is_split()) return join_halves(value, low16(raw.master));
     // A copy that no longer rounds to the parameter has been overruled by an outside edit.
-    const Floats copy = as_floats(lanes32(raw.master));
-    return select(to_float16(copy) == bits, copy, from_float16(bits));
+    const Floats copy = as_floats(raw.master);
+    return select(to_float16(copy) == low16(raw.visible), copy, value);
   }
 
   MMOPT_INLINE void store(const Cursor& at, Floats x, bool stochastic, Words noise) const {
-    if (!master) return visible.store(at, x, stochastic, noise);
-    store16(visible.address, at, is_split() ? high_half(x) : to_float16(x));
-    if (is_split()) return store16(master, at, as_words(x) & words(0xFFFF));
+    if (!has_master) return visible.store(at, x, stochastic, noise);
+    if (is_split()) {
+      store_high16(visible.address, at, high_half(x));
+      return store_low16(master, at, as_words(x));
+    }
+    store_low16(visible.address, at, to_float16(x));
     store32(master, at, as_words(x));
   }
 
   MMOPT_INLINE bool is_split() const { return visible.format == Format::kBfloat16; }
 };
-
-template <Formats kFormats>
-MMOPT_INLINE Array array_of(int64_t address, int64_t format) {
-  if (kFormats == Formats::kAny) return {address, int(format)};
-  return {address, kFormats == Formats::kFloat32 ? Format::kFloat32 : Format::kBfloat16};
-}
 
 }  // namespace mmopt::MMOPT_TARGET

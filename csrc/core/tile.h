@@ -1,147 +1,307 @@
 // The unit of work: one range of elements across all members of a bucket. Each gradient, weight
-// and slot comes from memory once; sharing and sync read theirs again from cache.
+// and slot comes from memory once. Between sharing, the rule and sync they wait in a GPU's shared
+// memory, or in a CPU's cache.
+//
+// A GPU block takes the members side by side, in groups of threads; a CPU thread takes them in
+// turn. Without `kPeers` buckets have one member, and none of the pooling is compiled.
 #pragma once
 
 #include "core/member.h"
-#include "core/pool.h"
 
 namespace mmopt::MMOPT_TARGET {
 
-template <class Rule, Formats kFormats>
+template <class Rule, int kVariant, bool kPeers>
 class Tile {
-  using Tensor = Member<Rule, kFormats>;
+  using Tensor = Member<Rule, kVariant>;
 
  public:
-  // `update` may take a part of the tile: `span` elements from `offset`.
-  MMOPT_INLINE Tile(const Tables& tables, int64_t tile, Pool& pool, int offset = 0,
-                    int span = kTile)
-      : tables_(tables),
+  MMOPT_INLINE Tile(const Launch& launch, int64_t tile, Pool& pool)
+      : launch_(launch),
         pool_(pool),
-        bucket_(tables.buckets[tables.tile_bucket[tile]]),
-        index_(tile - bucket_.first_tile),
-        span_(span),
-        walk_(index_ * kTile + offset, int(lesser(bucket_.numel - index_ * kTile - offset, span)),
-              kFormats != Formats::kFloat32) {}
+        place_(global<const TileRow>(launch.tiles)[tile]),
+        tasks_(global<const Task<Rule>>(launch.tasks) + place_.member),
+        span_(kPeers ? int(launch.span) : kTile),
+        members_(kPeers ? int(launch.bucket_size) : 1),
+        first_(int64_t(place_.index) * span_),
+        walk_(first_, int(lesser(tasks_->row().numel - first_, span_)), span_,
+              kVariant != Variant::kFloat32) {}
 
   // Takes the rule's sums, and stores nothing else: `update` repeats the arithmetic, which moves
   // no more bytes than keeping the intermediate would.
   MMOPT_INLINE void measure() {
-    const float sharing = pool_gradients();
-    const int64_t tiles = (bucket_.numel + kTile - 1) / kTile;
-    for (int64_t i = bucket_.first_member; i < end(); ++i) {
-      const Tensor member(tables_, i);
-      if (!member.has(Duty::kSteps)) continue;
-      Several<Floats, Rule::kCoefs> coefs;
-      member.spread_coefs(coefs);
-      Several<Sum, Rule::kSums> sums;
-      for (int pack = 0; pack < walk_.packs(); ++pack) {
-        auto x = operands<Rule::kMeasureReads>(member, pack, sharing);
-        Several<Floats, Rule::kSums> terms;
-        Rule::measure(coefs, x.param, x.grad, x.slots, terms);
-        MMOPT_UNROLL
-        for (int s = 0; s < Rule::kSums; ++s) {
-          sums[s].add(select(walk_.at(pack).in_range(), terms[s], splat(0)));
+    const bool sharing = share();
+    const int64_t tiles = (tasks_->row().numel + span_ - 1) / span_;
+    for_each_member([&](const Tensor& member, int index, int turn) {
+      ArrayOf<Sum, Rule::kSums> sums;
+      if (member.has(TensorFlags::kSteps)) {
+        ArrayOf<Floats, Rule::kCoefs> coefs;
+        member.spread_coefs(coefs);
+        for (int pack = 0; pack < walk_.packs(); ++pack) {
+          const Cursor at = walk_.at(pack);
+          auto x = operands<Rule::kMeasureReads>(member, at, pack, turn, sharing);
+          ArrayOf<Floats, Rule::kSums> terms;
+          Rule::template measure<false>(coefs, x.param, x.grad, x.slots, terms);
+          MMOPT_UNROLL
+          for (int s = 0; s < Rule::kSums; ++s) sums[s].add(at.zero_beyond(terms[s]));
         }
       }
-      double* out = tables_.sums.values + tables_.tensors[i].first_tile_sum + index_;
+      double* out = global<double>(launch_.partials) + member_row(index).first_partial;
       MMOPT_UNROLL
-      for (int s = 0; s < Rule::kSums; ++s) sums[s].store(out + s * tiles);
-    }
+      for (int s = 0; s < Rule::kSums; ++s) {
+        const double total = sums[s].total();
+        if (is_first_worker()) out[s * tiles + place_.index] = total;
+      }
+    });
   }
 
   MMOPT_INLINE void update() {
-    const float sharing = pool_gradients();
-    const float syncing = ratio_if_two(Duty::kPresent, tables_.header->sync_ratio);
-    bool is_first = true;
-    for (int64_t i = bucket_.first_member; i < end(); ++i) {
-      const Tensor member(tables_, i);
-      if (member.has(Duty::kSteps)) step(member, sharing);
-      if (!syncing || !member.has(Duty::kPresent)) continue;
-      for (int pack = 0; pack < walk_.packs(); ++pack) {
-        member.expect_slot(0, walk_.at(pack).first + span_);  // sync itself needs only the cache
-        const Floats value = member.load_param(walk_.at(pack));
-        pool_.add(walk_.entry(pack), is_first, value, member.factors.weight);
-      }
-      is_first = false;
+    const bool sharing = share();
+    const float sync = kPeers && launch_.roles & Role::kSyncs ? float(decided().sync) : 0;
+    const bool gathers = sync && !launch_.pool;
+    // A CPU gathers each weight while it is in L1. A GPU has no registers for the sums until later.
+    const bool gathers_early = gathers && !pool_.holds(0);
+    if (gathers_early) pool_.start_weights(walk_);
+    for_each_member([&](const Tensor& member, int /*index*/, int turn) {
+      if (member.has(TensorFlags::kSteps))
+        step(member, turn, sharing, gathers && pool_.holds(turn));
+      if (gathers_early) gather_weight(member, turn);
+      if (!sync) average(member);
+    });
+    if (gathers && !gathers_early) gather_weights();
+    if (sync) blend_weights(sync, gathers);
+  }
+
+  // Writes this rank's part of the pool, for an all-reduce to complete.
+  MMOPT_INLINE void pool_out(bool weights) {
+    if (weights) {
+      gather_weights();
+      pool_.combine_weights(walk_);
+    } else {
+      gather_gradients();
     }
-    if (syncing) sync(syncing);
+    if (walk_.first_member() != 0) return;
+    for (int pack = 0; pack < walk_.packs(); ++pack) {
+      store32(stream(), walk_.at(pack), as_words(pool_.sum(pack)));
+      if (!weights) continue;
+      store32(stream() + launch_.pool_plane, walk_.at(pack), as_words(pool_.importance(pack)));
+    }
+    // Every tile of the bucket writes the same two numbers.
+    if (is_first_worker()) stream_totals()[0] = pool_.weight, stream_totals()[1] = pool_.members;
   }
 
  private:
-  MMOPT_INLINE int64_t end() const { return bucket_.first_member + bucket_.members; }
+  MMOPT_INLINE const ModelRow& decided() const { return *global<const ModelRow>(launch_.models); }
 
-  // `ratio` if at least two members have `duty`, else 0.
-  MMOPT_INLINE float ratio_if_two(int duty, double ratio) const {
-    if (bucket_.members < 2 || float(ratio) == 0) return 0;
-    int found = 0;
-    for (int64_t i = bucket_.first_member; i < end() && found < 2; ++i) {
-      found += (tables_.tasks[i].duties & duty) != 0;
+  MMOPT_INLINE const MemberRow& member_row(int index) const {
+    return global<const MemberRow>(launch_.members)[place_.member + index];
+  }
+
+  MMOPT_INLINE int64_t stream() const { return launch_.pool + 4 * member_row(0).stream_offset; }
+
+  MMOPT_INLINE float* stream_totals() const {
+    return global<float>(launch_.pool_totals) + 2 * member_row(0).stream_bucket;
+  }
+
+  // This worker's members. `turn` counts them.
+  template <class Body>
+  MMOPT_INLINE void for_each_member(const Body& body) const {
+    int turn = 0;
+    MMOPT_NO_UNROLL
+    for (int i = kPeers ? walk_.first_member() : 0; i < members_; i += walk_.member_stride()) {
+      const Task<Rule> task = read_only(tasks_ + i);
+      body(Tensor(task), i, turn++);
     }
-    return found < 2 ? 0 : float(ratio);
   }
 
-  MMOPT_INLINE void finish_pool(bool divide) {
-    for (int pack = 0; pack < walk_.packs(); ++pack) pool_.finish(walk_.entry(pack), divide);
-  }
-
-  // Returns the ratio to share at.
-  MMOPT_INLINE float pool_gradients() {
-    const float ratio = ratio_if_two(Duty::kSteps, tables_.header->sharing_ratio);
-    if (!ratio) return 0;
-    bool is_first = true;
-    for (int64_t i = bucket_.first_member; i < end(); ++i) {
-      const Tensor member(tables_, i);
-      if (!member.has(Duty::kSteps)) continue;
-      for (int pack = 0; pack < walk_.packs(); ++pack) {
-        member.param.visible.expect(walk_.at(pack).first);  // or memory would idle in this loop
-        const Floats grad = member.load_grad(walk_.at(pack));
-        pool_.add(walk_.entry(pack), is_first, grad, member.factors.weight);
+  // A finite norm has vouched for each gradient that is given, so no element needs a check.
+  MMOPT_INLINE void gather_gradients() {
+    constexpr int kWanted = TensorFlags::kGives | TensorFlags::kSteps;
+    pool_.start_gradients(walk_);
+    const int stride = walk_.member_stride();
+    for (int i = walk_.first_member(), turn = 0; i < members_;
+         i += kBatch * stride, turn += kBatch) {
+      Gradient<kVariant> grads[kBatch];
+      float weights[kBatch];
+      Array params[kBatch];
+      MMOPT_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        const bool exists = i + k * stride < members_;
+        const Task<Rule>& task = tasks_[exists ? i + k * stride : i];
+        grads[k] = Gradient<kVariant>::of(task), weights[k] = task.factors.weight;
+        params[k] = Array::of<Known<kVariant>::kWeights>(task.row().param);
+        if (!exists) grads[k].flags = 0;
+        if (grads[k].flags & TensorFlags::kGives) pool_.weight += weights[k], ++pool_.members;
       }
-      is_first = false;
+      for (int pack = 0; pack < walk_.packs(); ++pack) {
+        const Cursor at = walk_.at(pack);
+        Raw raw[kBatch];
+        MMOPT_UNROLL
+        for (int k = 0; k < kBatch; ++k) {
+          if (grads[k].flags & kWanted) raw[k] = grads[k].array.fetch(at);
+          params[k].prefetch(at.first);  // or a CPU's memory would idle in this loop
+        }
+        Floats sum = pool_.sum(pack);
+        MMOPT_UNROLL
+        for (int k = 0; k < kBatch; ++k) {
+          if (!(grads[k].flags & kWanted)) continue;
+          const Floats grad = grads[k].decode(raw[k]);
+          if (pool_.holds(turn + k)) pool_.hold(turn + k, grad);
+          if (grads[k].flags & TensorFlags::kGives) sum = sum + grad * splat(weights[k]);
+        }
+        pool_.sum(pack) = sum;
+      }
     }
-    finish_pool(!tables_.header->share_sum);
-    return ratio;
+    pool_.combine_gradients(walk_);
+  }
+
+  // Leaves the shared gradient as the pool's target. Returns whether sharing is due; if too few
+  // members gave, `blends_` is false.
+  MMOPT_INLINE bool share() {
+    if (!kPeers || !(launch_.roles & Role::kShares) || !decided().share_due) return false;
+    if (launch_.pool) {
+      pool_.weight = stream_totals()[0], pool_.members = int(stream_totals()[1]);
+    } else {
+      gather_gradients();
+    }
+    blends_ = pool_.members > 1 && pool_.weight > 0;
+    if (!blends_) return true;
+    const bool divides = !global<const Header>(launch_.header)->share_sum;
+    const Floats factor = splat(divides ? 1 / pool_.weight : 1);
+    for (int pack = 0; pack < walk_.packs(); ++pack) {
+      const Floats sum =
+          launch_.pool ? as_floats(fetch32(stream(), walk_.at(pack))) : pool_.sum(pack);
+      pool_.set_target(pack, sum * factor);
+    }
+    return true;
   }
 
   template <int kReads>
-  MMOPT_INLINE typename Tensor::Operands operands(const Tensor& member, int pack, float sharing) {
-    auto x = member.template load<kReads>(walk_.at(pack));
-    if (sharing) {
-      member.grad.expect(walk_.at(pack).first + span_);  // for the next pool
-      x.grad = pool_.blend(walk_.entry(pack), x.grad, sharing);
+  MMOPT_INLINE auto operands(const Tensor& member, const Cursor& at, int pack, int turn,
+                             bool sharing) const {
+    const bool held = sharing && !launch_.pool && pool_.holds(turn);
+    auto x = member.template load<kReads>(at, !held);
+    if (!sharing) return x;
+    member.grad.array.prefetch(at.first + span_);  // for the next pool
+    if (held) x.grad = pool_.held(turn);
+    if (const float ratio = member.task.factors.share; blends_ && ratio != 0) {
+      x.grad = x.grad + splat(ratio) * (pool_.target(pack) - x.grad);
     }
     return x;
   }
 
-  MMOPT_INLINE void step(const Tensor& member, float sharing) {
-    Several<Floats, Rule::kCoefs> coefs;
-    member.spread_coefs(coefs);
-    for (int pack = 0; pack < walk_.packs(); ++pack) {
-      auto x = operands<Rule::kUpdateReads>(member, pack, sharing);
-      Rule::update(coefs, x.param, x.grad, x.slots);
-      member.store(walk_.at(pack), x);
+  // A tuned rule's whole, aligned packs get code of their own, with no branch between its loads.
+  MMOPT_INLINE void step(const Tensor& member, int turn, bool sharing, bool holds) {
+    if constexpr (Rule::kTuned && kVariant != Variant::kAny) {
+      if (walk_.is_whole(member.has(TensorFlags::kAligned))) {
+        return step<true>(member, turn, sharing, holds);
+      }
     }
+    step<false>(member, turn, sharing, holds);
   }
 
-  MMOPT_INLINE void sync(float ratio) {
-    finish_pool(true);
-    for (int64_t i = bucket_.first_member; i < end(); ++i) {
-      const Tensor member(tables_, i);
-      if (!member.has(Duty::kWritable)) continue;
-      for (int pack = 0; pack < walk_.packs(); ++pack) {
-        const Cursor at = walk_.at(pack);
-        member.expect_slot(1, at.first + span_);
-        member.store_synced(at, pool_.blend(walk_.entry(pack), member.load_param(at), ratio));
+  template <bool kWhole>
+  MMOPT_INLINE void step(const Tensor& member, int turn, bool sharing, bool holds) {
+    const auto cursor = [&](int pack) { return kWhole ? walk_.at(pack).whole() : walk_.at(pack); };
+    const bool writes = Rule::kWritesParam && member.has(TensorFlags::kWritable);
+    ArrayOf<Floats, Rule::kCoefs> coefs;
+    member.spread_coefs(coefs);
+    // An 8-bit slot can be stored only when its whole block is known.
+    const int run = Tensor::kMayHaveCodes ? kBlockPacks : walk_.packs();
+    for (int first = 0; first < walk_.packs(); first += run) {
+      const int packs = int(lesser(run, walk_.packs() - first));
+      ArrayOf<Floats[kBlockPacks], Tensor::kMayHaveCodes * Rule::kSlots> coded;
+      for (int pack = first; pack < first + packs; ++pack) {
+        const Cursor at = cursor(pack);
+        auto x = operands<Rule::kUpdateReads>(member, at, pack, turn, sharing);
+        Rule::template update<Known<kVariant>::kRough>(coefs, x.param, x.grad, x.slots);
+        const Draws draws = member.draws(at);
+        member.store_state(at, x, draws);
+        MMOPT_UNROLL
+        for (int i = 0; i < Tensor::kMayHaveCodes * Rule::kSlots; ++i) {
+          if (member.is_coded(i)) coded[i][pack - first] = at.zero_beyond(x.slots[i]);
+        }
+        if (writes && holds) pool_.hold(turn, x.param);
+        if (writes && !holds) member.store_param(at, x.param, draws);
+      }
+      MMOPT_UNROLL
+      for (int i = 0; i < Tensor::kMayHaveCodes * Rule::kSlots; ++i) {
+        if (!member.is_coded(i)) continue;
+        member.store_codes(i, coded[i], packs, [&](int pack) { return cursor(first + pack); });
       }
     }
   }
 
-  const Tables& tables_;
+  // NaN, inf and values whose square overflows are left out, and so is their importance.
+  MMOPT_INLINE void gather_weight(const Tensor& member, int turn) {
+    if (!member.has(TensorFlags::kPresent)) return;
+    ++pool_.members;
+    const bool held = pool_.holds(turn) && Rule::kWritesParam && member.has(TensorFlags::kSteps) &&
+                      member.has(TensorFlags::kWritable);
+    const Floats importance = splat(member.task.factors.weight);
+    for (int pack = 0; pack < walk_.packs(); ++pack) {
+      const Cursor at = walk_.at(pack);
+      member.prefetch_slot(0, at.first + span_);  // sync itself needs only the cache
+      const Floats value = held ? pool_.held(turn) : member.load_param(at);
+      if (!held && pool_.holds(turn)) pool_.hold(turn, value);
+      const Mask counts = magnitude(value) < splat(float(kPoolLimit));
+      pool_.sum(pack) = pool_.sum(pack) + zero_unless(counts, value * importance);
+      pool_.importance(pack) = pool_.importance(pack) + zero_unless(counts, importance);
+    }
+  }
+
+  MMOPT_INLINE void gather_weights() {
+    pool_.start_weights(walk_);
+    for_each_member([&](const Tensor& member, int, int turn) { gather_weight(member, turn); });
+  }
+
+  MMOPT_INLINE void blend_weights(float ratio, bool gathered) {
+    if (gathered) pool_.combine_weights(walk_);
+    const bool blends = (gathered ? pool_.members : stream_totals()[1]) > 1;
+    for (int pack = 0; pack < walk_.packs(); ++pack) {
+      const Cursor at = walk_.at(pack);
+      const auto received = [&](int64_t offset) {
+        return as_floats(fetch32(stream() + offset, at));
+      };
+      const Floats sum = gathered ? pool_.sum(pack) : received(0);
+      const Floats importance = gathered ? pool_.importance(pack) : received(launch_.pool_plane);
+      // With no importance at all this is NaN: there is no target.
+      pool_.set_target(pack, blends ? divide<false>(sum, importance) : not_a_number());
+    }
+    for_each_member([&](const Tensor& member, int /*index*/, int turn) {
+      const bool held = gathered && pool_.holds(turn);
+      for (int pack = 0; member.has(TensorFlags::kWritable) && pack < walk_.packs(); ++pack) {
+        const Cursor at = walk_.at(pack);
+        member.prefetch_slot(1, at.first + span_);
+        const Floats value = held ? pool_.held(turn) : member.load_param(at);
+        const Floats moved = value + splat(ratio) * (pool_.target(pack) - value);
+        // A value with no target stays as it is, and so does an infinite one.
+        member.store_param(at, select(moved == moved, moved, value),
+                           member.draws(at, Noise::kSync));
+      }
+      average(member);
+    });
+  }
+
+  // Of the weight as it was stored, which is still in cache.
+  MMOPT_INLINE void average(const Tensor& member) const {
+    if (!member.has(TensorFlags::kAverages)) return;
+    const Array mean = Array::of<Format::kFloat32>(member.task.row().average);
+    const Floats rate = splat(member.task.factors.average_rate);
+    for (int pack = 0; pack < walk_.packs(); ++pack) {
+      const Cursor at = walk_.at(pack);
+      const Floats old = mean.decode(mean.stream(at));
+      mean.store(at, old + rate * (member.load_param(at) - old), false, words(0));
+    }
+  }
+
+  const Launch& launch_;
   Pool& pool_;
-  const BucketRow bucket_;
-  const int64_t index_;  // within the bucket
-  const int span_;
+  const TileRow place_;
+  const Task<Rule>* const tasks_;
+  const int span_, members_;
+  const int64_t first_;
   const Walk walk_;
+  bool blends_ = false;
 };
 
 }  // namespace mmopt::MMOPT_TARGET

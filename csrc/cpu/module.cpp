@@ -1,15 +1,16 @@
-// mmopt._cpu: the scan, and the CPU kernels in the best instruction set that this machine has.
+// mmopt._cpu: the guard, and the CPU kernels in the best instruction set that this machine has.
 #include <cstdlib>
 #include <vector>
 
 #include "core/bind.h"
-#include "scan/scanner.h"
+#include "guard/guard.h"
 
 namespace mmopt {
 
-#define MMOPT_DECLARE(target)    \
-  namespace target {             \
-  extern const Stages kStages[]; \
+#define MMOPT_DECLARE(target)         \
+  namespace target {                  \
+  extern const CommonKernels kCommon; \
+  extern const RuleKernels kRules[];  \
   }
 MMOPT_DECLARE(baseline)
 MMOPT_DECLARE(avx2)
@@ -17,20 +18,24 @@ MMOPT_DECLARE(avx512)
 
 namespace {
 
-using Target = std::pair<std::string, const Stages*>;
+struct Target {
+  std::string name;
+  CommonKernels common;
+  const RuleKernels* rules;
+};
 
 Target choose_target() {
-  std::vector<Target> usable = {{"baseline", baseline::kStages}};
+  std::vector<Target> usable = {{"baseline", baseline::kCommon, baseline::kRules}};
 #ifdef MMOPT_X86
-  if (__builtin_cpu_supports("avx2")) usable.push_back({"avx2", avx2::kStages});
+  if (__builtin_cpu_supports("avx2")) usable.push_back({"avx2", avx2::kCommon, avx2::kRules});
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    usable.push_back({"avx512", avx512::kStages});
+    usable.push_back({"avx512", avx512::kCommon, avx512::kRules});
   }
 #endif
   const char* highest = std::getenv("MMOPT_CPU_ISA");
   for (const Target& target : usable) {
-    if (highest && target.first == highest) return target;
+    if (highest && target.name == highest) return target;
   }
   return usable.back();
 }
@@ -40,7 +45,7 @@ Target choose_target() {
 
 PYBIND11_MODULE(_cpu, module) {
   const mmopt::Target target = mmopt::choose_target();
-  module.attr("built_for") = target.first;
-  mmopt::bind_kernels(module, target.second);
-  mmopt::bind_scanner(module);
+  module.attr("built_for") = target.name;
+  mmopt::bind_kernels(module, target.common, target.rules);
+  mmopt::bind_guard(module);
 }

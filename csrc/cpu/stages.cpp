@@ -1,7 +1,9 @@
-// The stages on the CPU, for the instruction set that MMOPT_TARGET names.
+// The kernels on the CPU, for the instruction set that MMOPT_TARGET names.
 #include "cpu/functions.h"
 #include "cpu/parallel.h"
+#include "cpu/reduce.h"
 
+#include "core/decide.h"
 #include "core/sumsq.h"
 #include "core/tile.h"
 #include "rules.h"
@@ -9,77 +11,86 @@
 namespace mmopt::MMOPT_TARGET {
 namespace {
 
-void sum_segments(const Segments& segments) {
-  for (int64_t i = 0; i < segments.count; ++i) {
+void sumsq(const Launch& launch, Queue threads) {
+  with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, [&](auto variant) {
+    parallel_ranges(launch.tile_count, launch.elements, threads, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) sumsq_chunk<decltype(variant)::value>(launch, i);
+    });
+  });
+}
+
+void add_partials(const Launch& launch, Queue /*threads*/) {
+  const int64_t* offsets = global<const int64_t>(launch.offsets);
+  for (int64_t i = 0; i < launch.sum_count; ++i) {
     double total = 0;
-    for (int64_t j = segments.offsets[i]; j < segments.offsets[i + 1]; ++j) {
-      total += segments.values[j];
-    }
-    segments.out[i] = total;
+    for (int64_t j = offsets[i]; j < offsets[i + 1]; ++j)
+      total += global<double>(launch.partials)[j];
+    global<double>(launch.sums)[i] = total;
   }
 }
 
-void sumsq(const Tables& tables, Formats formats, Queue threads) {
-  with_formats<true>(formats, [&](auto known) {
-    parallel_ranges(tables.chunk_count, tables.elements, threads, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) sumsq_chunk<decltype(known)::value>(tables, i);
-    });
-  });
-  sum_segments(tables.squares);
+void decide_all(const Launch& launch, int phases, Queue threads) {
+  if (phases & Phase::kSquares) add_partials(launch, threads);
+  if (phases & Phase::kTotals) {
+    double totals[policy::kTotals] = {};
+    for (int64_t i = 0; i < launch.model_count; ++i) add_policy_terms(launch, i, totals);
+    std::memcpy(global<double>(launch.totals), totals, sizeof(totals));
+  }
+  for (int64_t i = 0; phases & Phase::kDecide && i < launch.model_count; ++i) decide(launch, i);
 }
 
 template <class Rule>
-void prepare(const Tables& tables, bool commit, Queue threads) {
-  constexpr int64_t kElementsPerTensor = 32;  // threads pay from about a thousand tensors
-  const int64_t count = tables.tensor_count;
+void prepare(const Launch& launch, bool commit, Queue threads) {
+  constexpr int64_t kElementsPerTensor = 16;  // threads pay from about two thousand tensors
+  const int64_t count = launch.member_count;
   parallel_ranges(count, count * kElementsPerTensor, threads, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) prepare_tensor<Rule>(tables, i, commit);
-  });
-  if (!commit) return;
-  for (int64_t model = 0; model < tables.squares.count; ++model) report(tables, model);
-}
-
-// Elements to take from each member at a time, so that sync finds them all in a 1 MiB L2 cache. On
-// Zen 5 this gains a tenth at 64 members and a quarter at 200; below 512 the prefetcher loses more.
-int span_for(int64_t members) {
-  return members <= 16 ? kTile : members <= 32 ? kTile / 2 : kTile / 4;
-}
-
-template <class Rule, Formats kFormats, bool kMeasures>
-void walk_tiles(const Tables& tables, Queue threads) {
-  parallel_ranges(tables.tile_count, tables.elements, threads, [&](int64_t begin, int64_t end) {
-    Pool pool;
-    for (int64_t index = begin; index < end; ++index) {
-      if constexpr (kMeasures) {
-        Tile<Rule, kFormats>(tables, index, pool).measure();
-      } else {
-        const BucketRow& bucket = tables.buckets[tables.tile_bucket[index]];
-        const int64_t size = lesser(bucket.numel - (index - bucket.first_tile) * kTile, kTile);
-        const int span = span_for(bucket.members);
-        for (int offset = 0; offset < size; offset += span) {
-          Tile<Rule, kFormats>(tables, index, pool, offset, span).update();
-        }
-      }
+    Coefficients<Rule> coefs;
+    for (int64_t i = begin; i < end; ++i) {
+      prepare_member<Rule>(launch, launch.first_member + i, commit, coefs);
     }
   });
 }
 
-template <class Rule, bool kMeasures>
-void pass(const Tables& tables, Formats formats, Queue threads) {
-  if constexpr (!kMeasures || Rule::kSums > 0) {
-    with_formats<Rule::kHasBfloat16Kernel>(formats, [&](auto known) {
-      walk_tiles<Rule, decltype(known)::value, kMeasures>(tables, threads);
+// The launch is copied so that no store of a kernel can be thought to change it.
+template <class Rule, int kVariant, class Pass>
+void each_tile(const Launch& launch, Queue threads, const Pass& pass) {
+  parallel_ranges(launch.tile_count, launch.elements, threads, [&](int64_t begin, int64_t end) {
+    const Launch own = launch;
+    Pool pool;
+    for (int64_t i = begin; i < end; ++i) pass(Tile<Rule, kVariant, true>(own, i, pool));
+  });
+}
+
+#define MMOPT_PASS(call) [&](auto&& tile) __attribute__((always_inline)) { tile.call; }
+
+void pool(const Launch& launch, bool weights, Queue threads) {
+  with_variant<false>(launch.variant, [&](auto variant) {
+    each_tile<rules::identity, variant.value>(launch, threads, MMOPT_PASS(pool_out(weights)));
+  });
+}
+
+template <class Rule>
+void measure(const Launch& launch, Queue threads) {
+  if constexpr (Rule::kSums > 0) {
+    with_variant<false>(launch.variant, [&](auto variant) {
+      each_tile<Rule, variant.value>(launch, threads, MMOPT_PASS(measure()));
     });
-    if (kMeasures) sum_segments(tables.sums);
   }
+}
+
+template <class Rule>
+void update(const Launch& launch, Queue threads) {
+  with_variant<Rule::kTuned>(launch.variant, [&](auto variant) {
+    each_tile<Rule, variant.value>(launch, threads, MMOPT_PASS(update()));
+  });
 }
 
 }  // namespace
 
 // Plain data: no code of this instruction set may run before the CPU is known to have it.
-#define MMOPT_STAGES(name)                                                     \
-  {rules::name::kDigest, prepare<rules::name>, sumsq, pass<rules::name, true>, \
-   pass<rules::name, false>},
-extern const Stages kStages[] = {MMOPT_FOR_EACH_RULE(MMOPT_STAGES){}};
+#define MMOPT_KERNELS(name) \
+  {rules::name::kDigest, prepare<rules::name>, measure<rules::name>, update<rules::name>},
+extern const RuleKernels kRules[] = {MMOPT_FOR_EACH_RULE(MMOPT_KERNELS){}};
+extern const CommonKernels kCommon = {sumsq, decide_all, add_partials, pool};
 
 }  // namespace mmopt::MMOPT_TARGET

@@ -10,7 +10,21 @@ namespace mmopt::gpu {
 // Tells the compiler that an address from a table is global memory, for LDG in place of LD.
 template <class T>
 MMOPT_INLINE T* global(int64_t address) {
-  return static_cast<T*>(__cvta_global_to_generic(size_t(address)));
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// A copy of a task, by loads of 128 bits that all go out together. Those not used are dropped.
+template <class T>
+MMOPT_INLINE T read_only(const T* from) {
+  T copy;
+  MMOPT_UNROLL
+  for (int i = 0; i < int(sizeof(T) / 16); ++i) {
+    const uint4 quad = __ldg(reinterpret_cast<const uint4*>(from) + i);
+    memcpy(reinterpret_cast<char*>(&copy) + 16 * i, &quad, 16);
+  }
+  return copy;
 }
 
 // Two runs of four elements, `gap` apart.
@@ -18,28 +32,67 @@ struct Cursor {
   int64_t first;
   int remaining;  // elements from `first` to the end of the tile
   int gap;
+  bool known_full = false, known_aligned = false;
 
   MMOPT_INLINE int offset(int lane) const { return lane < 4 ? lane : gap + lane - 4; }
-  MMOPT_INLINE bool has(int lane) const { return offset(lane) < remaining; }
-  MMOPT_INLINE Words indices() const { MMOPT_LANEWISE(Words, uint32_t(first) + offset(i)); }
-  MMOPT_INLINE Mask in_range() const { MMOPT_LANEWISE(Mask, has(i)); }
-  MMOPT_INLINE Cursor shifted(int64_t by) const { return {first + by, remaining, gap}; }
-  MMOPT_INLINE bool is_wide(int64_t address) const { return has(kLanes - 1) && address % 16 == 0; }
+  MMOPT_INLINE bool has(int lane) const { return known_full || offset(lane) < remaining; }
+  MMOPT_INLINE Cursor full() const { return {first, kTile, gap, true, known_aligned}; }
+  MMOPT_INLINE Cursor whole() const { return {first, kTile, gap, true, true}; }
+
+  MMOPT_INLINE Cursor shifted(int64_t by) const {
+    return {first + by, remaining, gap, known_full, known_aligned};
+  }
+
+  MMOPT_INLINE bool is_vector(int64_t address) const {
+    return has(kLanes - 1) && (known_aligned || address % 16 == 0);
+  }
+
+  MMOPT_INLINE Floats zero_beyond(const Floats& x) const {
+    MMOPT_LANEWISE(Floats, has(i) ? x.lane[i] : 0);
+  }
+
+  // Noise is drawn only where the eight elements are adjacent.
+  template <class Function>
+  MMOPT_INLINE Words per_eight(const Function& of) const {
+    return words(of(first >> 3));
+  }
+
+  template <class Function>
+  MMOPT_INLINE Words within_eight(const Function& of) const {
+    MMOPT_LANEWISE(Words, of(i));
+  }
 };
 
-// 16-bit arrays need a thread's elements `adjacent` to fill 128 bits. Without them the runs are
-// half a tile apart, so that each access of a warp is one contiguous 512 bytes.
+// A block is kTile / span groups of threads, and each group takes `span` elements of one member.
+//
+// Narrow arrays need a thread's elements `adjacent` to fill a vector. Without them its two runs are
+// set apart, so that each access of a warp is contiguous; but not in a tensor's last warp, where
+// that would leave every thread with part of a pack.
 class Walk {
  public:
-  MMOPT_INLINE Walk(int64_t first, int size, bool adjacent) {
-    const int start = threadIdx.x * (adjacent ? 8 : 4);
-    cursor_ = {first + start, size - start, adjacent ? 4 : kTile / 2};
+  MMOPT_INLINE Walk(int64_t first, int size, int span, bool adjacent)
+      : width_(span / kLanes), groups_log_(__clz(span) - __clz(kTile)) {
+    const int together = min(width_, kWarp), lane = threadIdx.x & (together - 1);
+    const int stretch = (lane_in_group() - lane) * kLanes;
+    left_ = size - stretch, is_full_ = left_ >= together * kLanes;
+    const bool apart = !adjacent && is_full_;
+    const int start = stretch + lane * (apart ? 4 : 8);
+    cursor_ = {first + start, size - start, apart ? 4 * together : 4};
   }
-  MMOPT_INLINE int packs() const { return cursor_.remaining > 0; }
-  MMOPT_INLINE int entry(int /*pack*/) const { return threadIdx.x; }
+
+  // These two are the same for all threads of a warp that work on one member.
+  MMOPT_INLINE int packs() const { return left_ > 0; }
+  MMOPT_INLINE bool is_whole(bool aligned) const { return is_full_ && aligned; }
+
   MMOPT_INLINE Cursor at(int /*pack*/) const { return cursor_; }
+  MMOPT_INLINE int width() const { return width_; }
+  MMOPT_INLINE int lane_in_group() const { return threadIdx.x & (width_ - 1); }
+  MMOPT_INLINE int first_member() const { return (threadIdx.x << groups_log_) / kThreads; }
+  MMOPT_INLINE int member_stride() const { return 1 << groups_log_; }
 
  private:
+  int width_, groups_log_, left_;
+  bool is_full_;
   Cursor cursor_;
 };
 
@@ -69,23 +122,36 @@ MMOPT_INLINE void write_each(Item* to, const Cursor& at, const Words& bits) {
   }
 }
 
-MMOPT_INLINE Raw pack_halves(const Words& bits) {
+// Selectors of __byte_perm that join parts of two words.
+constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632, kEvenBytes = 0x6420;
+
+MMOPT_INLINE Raw join_pairs(const Words& x, uint32_t selector) {
   MMOPT_LANEWISE(Raw,
-                 i < 4 ? bits.lane[2 * i % kLanes] | bits.lane[(2 * i + 1) % kLanes] << 16 : 0);
+                 i < 4 ? __byte_perm(x.lane[2 * i % 8], x.lane[(2 * i + 1) % 8], selector) : 0);
 }
 
-MMOPT_INLINE Words lanes32(const Raw& raw) { return raw; }
+MMOPT_INLINE Raw pack_bytes(const Words& x) {
+  return join_pairs(join_pairs(x, kLowHalves), kEvenBytes);
+}
 
-MMOPT_INLINE Words lanes16(const Raw& raw) {
+MMOPT_INLINE Words high16(const Raw& raw) {
+  MMOPT_LANEWISE(Words, i % 2 ? raw.lane[i / 2] & 0xFFFF0000 : raw.lane[i / 2] << 16);
+}
+
+MMOPT_INLINE Words low16(const Raw& raw) {
   MMOPT_LANEWISE(Words, i % 2 ? raw.lane[i / 2] >> 16 : raw.lane[i / 2] & 0xFFFF);
 }
 
+MMOPT_INLINE Words low8(const Raw& raw) {
+  MMOPT_LANEWISE(Words, __byte_perm(raw.lane[i / 4], 0, 0x4440 + i % 4));
+}
+
 // Other warps hide a GPU's latency.
-MMOPT_INLINE void prefetch(int64_t /*address*/) {}
+MMOPT_INLINE void prefetch_line(int64_t /*address*/) {}
 
 MMOPT_INLINE Raw fetch32(int64_t address, const Cursor& at) {
   const uint32_t* from = global<const uint32_t>(address) + at.first;
-  if (!at.is_wide(address)) return read_each(from, at);
+  if (!at.is_vector(address)) return read_each(from, at);
   Raw raw;
   read128(from, raw.lane);
   read128(from + at.gap, raw.lane + 4);
@@ -94,23 +160,45 @@ MMOPT_INLINE Raw fetch32(int64_t address, const Cursor& at) {
 
 MMOPT_INLINE Raw fetch16(int64_t address, const Cursor& at) {
   const uint16_t* from = global<const uint16_t>(address) + at.first;
-  if (!at.is_wide(address)) return pack_halves(read_each(from, at));
+  if (!at.is_vector(address)) return join_pairs(read_each(from, at), kLowHalves);
   Raw raw{};
   read128(from, raw.lane);
   return raw;
 }
 
+MMOPT_INLINE Raw fetch8(int64_t address, const Cursor& at) {
+  const uint8_t* from = global<const uint8_t>(address) + at.first;
+  if (!at.is_vector(address)) return pack_bytes(read_each(from, at));
+  const uint2 pair = *reinterpret_cast<const uint2*>(from);
+  return {pair.x, pair.y};
+}
+
 MMOPT_INLINE void store32(int64_t address, const Cursor& at, const Words& bits) {
   uint32_t* to = global<uint32_t>(address) + at.first;
-  if (!at.is_wide(address)) return write_each(to, at, bits);
+  if (!at.is_vector(address)) return write_each(to, at, bits);
   write128(to, bits.lane);
   write128(to + at.gap, bits.lane + 4);
 }
 
-MMOPT_INLINE void store16(int64_t address, const Cursor& at, const Words& bits) {
+MMOPT_INLINE void store16(int64_t address, const Cursor& at, const Raw& raw) {
   uint16_t* to = global<uint16_t>(address) + at.first;
-  if (!at.is_wide(address)) return write_each(to, at, bits);
-  write128(to, pack_halves(bits).lane);
+  if (!at.is_vector(address)) return write_each(to, at, low16(raw));
+  write128(to, raw.lane);
+}
+
+MMOPT_INLINE void store_high16(int64_t address, const Cursor& at, const Words& bits) {
+  store16(address, at, join_pairs(bits, kHighHalves));
+}
+
+MMOPT_INLINE void store_low16(int64_t address, const Cursor& at, const Words& bits) {
+  store16(address, at, join_pairs(bits, kLowHalves));
+}
+
+MMOPT_INLINE void store8(int64_t address, const Cursor& at, const Words& codes) {
+  uint8_t* to = global<uint8_t>(address) + at.first;
+  if (!at.is_vector(address)) return write_each(to, at, codes);
+  const Raw raw = pack_bytes(codes);
+  __stwb(reinterpret_cast<uint2*>(to), make_uint2(raw.lane[0], raw.lane[1]));
 }
 
 }  // namespace mmopt::gpu

@@ -7,7 +7,7 @@ import torch
 
 import mmopt
 
-from ..dispatch import choice, native
+from ..backend import choice, native
 
 
 def _version(package: str) -> str:
@@ -55,7 +55,7 @@ def main() -> int:
     for backend in choice.NAMES:
         module = native.load(backend)[0] if backend in ("cuda", "cpu") else None
         built = f"built ({module.built_for}); " if module else ""
-        if reason := choice.obstacle(backend):
+        if reason := choice.why_not_here(backend):
             print(f"{backend:7}{built}cannot run: {reason}")
             continue
         error = step_error(backend)

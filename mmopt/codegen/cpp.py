@@ -1,69 +1,100 @@
-"""Prints the table layouts, and each rule as a struct of three functions, in C++."""
+"""Prints the table layouts, the policy, and each rule as a struct of three functions, in C++."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from functools import cache
 
 from ..plan import layout
-from ..rules.compiled import FOR_BFLOAT16
 from ..rules.definition import Rule
 from ..rules.language import Node
-from ..rules.trace import in_order, trace
-from .expressions import INFIX, assignments
+from ..rules.policy import traced_policy
+from ..rules.trace import trace
+from ..rules.tuned import TUNED
+from .expressions import INFIX, assignments, with_multiply_adds
+from .traits import traits_of
+
+CUDA_PARTS = 8
+"""Sources that the rules' CUDA kernels are dealt to. CMakeLists.txt lists them."""
 
 _COMMON = INFIX | {"max": "maximum({}, {})", "min": "minimum({}, {})", "sign": "sign({})"}
 _UNIFORM = _COMMON | {
     "where": "{} ? {} : {}",
     "abs": "::fabs({})",
     "pow": "::pow({}, {})",
-    **{name: f"::{name}({{}})" for name in ("sqrt", "exp", "log", "floor")},
+    **{name: f"::{name}({{}})" for name in ("sqrt", "exp", "log", "floor", "cos")},
 }
 _ELEMENT = _COMMON | {
     "where": "select({}, {}, {})",
     "abs": "magnitude({})",
-    "sqrt": "square_root({})",
     "exp": "exponential({})",
     "log": "logarithm({})",
+    "sqrt": "square_root<kRough>({})",
+    "div": "divide<kRough>({}, {})",
+    "multiply_add": "multiply_add<kRough>({}, {}, {})",
+    "multiply_subtract": "multiply_subtract<kRough>({}, {}, {})",
 }
 _ROWS: dict[type[IntEnum], str] = {
-    layout.TensorRow: "int64_t",
-    layout.BucketRow: "int64_t",
-    layout.Header: "double",
-    layout.ModelRow: "double",
-    layout.Rates: "double",
-    layout.GradRow: "int64_t",
-    layout.TaskRow: "int64_t",
+    **dict.fromkeys((layout.Header, layout.ModelArgs, layout.ModelRow, layout.Status), "double"),
+    **dict.fromkeys((layout.TensorRow, layout.Launch, layout.MemberRow, layout.TaskRow), "int64_t"),
+    layout.SourceRow: "int64_t",
+    layout.TileRow: "int32_t",
     layout.Factors: "float",
-    layout.ReportRow: "double",
 }
-_CONSTANTS = (layout.Format, layout.NoGrad, layout.Duty, layout.Watch, layout.Noise)
+_CONSTANTS = (
+    *(layout.Scaling, layout.Rates, layout.Format, layout.Variant, layout.NoGrad, layout.Role),
+    *(layout.Phase, layout.TensorFlags, layout.Noise, layout.Codes),
+    *(layout.Wants, layout.Size, layout.Seen),
+)
+_NUMBERS = (
+    "TILE",
+    "CHUNK",
+    "BLOCK",
+    "LEAST_CODED",
+    "SAMPLES",
+    "FORMAT_SHIFT",
+    "POOL_LIMIT",
+    "PRESCALE",
+)
 
 
 def _constant_name(name: str) -> str:
     return "k" + name.title().replace("_", "")
 
 
-@cache
-def layout_header() -> str:
-    lines = ["#pragma once", "#include <cstdint>", "namespace mmopt {"]
-    for name in ("TILE", "CHUNK", "POOL_LIMIT", "CLIP_EPS"):
-        lines.append(f"constexpr auto {_constant_name(name)} = {getattr(layout, name)!r};")
+def _literal(value: float) -> str:
+    return (
+        repr(value)
+        if math.isfinite(value)
+        else f"double({repr(value).upper()}{'INITY' * math.isinf(value)})"
+    )
+
+
+def _header(namespace: str, lines: Iterable[str]) -> str:
+    return "\n".join(
+        ["#pragma once", "#include <cstdint>", f"namespace {namespace} {{", *lines, "}\n"]
+    )
+
+
+def _layout() -> str:
+    lines = [f"constexpr auto {_constant_name(n)} = {getattr(layout, n)!r};" for n in _NUMBERS]
+    lines.append("struct Number { double value; int64_t operand; };")
     for row, scalar in _ROWS.items():
-        fields = ", ".join(column.name.lower() for column in sorted(row))
+        fields = ", ".join(column.name.lower() for column in row)
         lines.append(f"struct {row.__name__} {{ {scalar} {fields}; }};")
     for constants in _CONSTANTS:
         scalar = "uint32_t" if constants is layout.Noise else "int"
         values = ", ".join(f"{_constant_name(item.name)} = {item.value}" for item in constants)
         lines.append(f"struct {constants.__name__} {{ static constexpr {scalar} {values}; }};")
-    return "\n".join([*lines, "}\n"])
+    return _header("mmopt", lines)
 
 
 def _function(
     signature: str,
     stores: Sequence[tuple[str, Node]],
     spelling: dict[str, str],
-    constant: Callable[[float], str],
+    constant: Callable[[float], str] = _literal,
 ) -> list[str]:
     steps, results = assignments([node for _, node in stores], spelling, constant)
     return [
@@ -74,74 +105,89 @@ def _function(
     ]
 
 
+def _per_element(signature: str, places: Sequence[str], nodes: Sequence[Node]) -> list[str]:
+    stores = list(zip(places, with_multiply_adds(nodes), strict=True))
+    function = _function(signature, stores, _ELEMENT, lambda x: f"splat(float({_literal(x)}))")
+    return ["  template <bool kRough>", *function]
+
+
 def _indexed(array: str, nodes: Sequence[Node]) -> list[tuple[str, Node]]:
     return [(f"{array}[{index}]", node) for index, node in enumerate(nodes)]
 
 
-def _reads(roots: Sequence[Node]) -> int:
-    """A bit for the parameter, for the gradient and for each slot, if `roots` depend on it."""
-    first_bit = {"param": 0, "grad": 1, "slot": 2}
-    return sum({1 << first_bit[n.op] + int(n.value) for n in in_order(roots) if n.op in first_bit})
+def _policy() -> str:
+    policy = traced_policy()
+    tables = {"header": layout.Header, "args": layout.ModelArgs, "model": layout.ModelRow}
+    homes = {c.name.lower(): f"{name}." for name, table in tables.items() for c in table}
+    spelling = _UNIFORM | {name: f"x.{homes.get(name, '')}{name}" for name in policy.inputs}
+    decided = [(f"out.{name}", node) for name, node in policy.outputs.items()]
+    return _header(
+        "mmopt::MMOPT_TARGET::policy",
+        [
+            f"constexpr int kTotals = {len(policy.terms)};",
+            "struct Inputs {",
+            *(f"  {table.__name__} {name};" for name, table in tables.items()),
+            "  double grad_scale, found_inf, squares;\n};",
+            *_function(
+                "terms(const Inputs& x, double* out)", _indexed("out", policy.terms), spelling
+            ),
+            *_function(
+                "decide(const Inputs& x, const double* sums, ModelRow& out)", decided, spelling
+            ),
+        ],
+    )
 
 
 @cache
 def _members(rule: Rule) -> str:
     program = trace(rule)
-    sizes = {
-        "kOptions": len(program.options),
-        "kCoefs": len(program.coefs),
-        "kSlots": len(program.slots),
-        "kScalars": len(program.scalars),
-        "kSums": len(program.sums),
-        "kMeasureReads": _reads(program.sums),
-        "kUpdateReads": _reads(
-            [n for n in (program.param, program.grad) if n is not None] + [*program.slots]
-        ),
-        "kWritesParam": int(program.param is not None),
-        "kWritesGrad": int(program.grad is not None),
-    }
-    param, grad, *slots = program.outputs
-    splat = "splat(float({!r}))".format
+    traits = {**traits_of(rule)._asdict(), "tuned": rule in TUNED.values()}
+    slots = [f"slots[{index}]" for index in range(len(program.slots))]
     operands = "const Floats* coefs, Floats& param, Floats& grad, Floats* slots"
+    terms = [f"terms[{index}]" for index in range(len(program.sums))]
     return "\n".join(
         [
-            *(f"  static constexpr int {name} = {size};" for name, size in sizes.items()),
+            *(f"  static constexpr int {_constant_name(k)} = {v:d};" for k, v in traits.items()),
             *_function(
                 "prepare(double lr, double step, double norm, const double* options, "
                 "const double* sums, double* scalars, float* coefs)",
                 _indexed("coefs", program.coefs) + _indexed("scalars", program.scalars),
                 _UNIFORM,
-                repr,
             ),
-            *_function(
-                f"measure({operands}, Floats* terms)",
-                _indexed("terms", program.sums),
-                _ELEMENT,
-                splat,
-            ),
-            *_function(
-                f"update({operands})",
-                [("param", param), ("grad", grad), *_indexed("slots", slots)],
-                _ELEMENT,
-                splat,
-            ),
+            *_per_element(f"measure({operands}, Floats* terms)", terms, program.sums),
+            *_per_element(f"update({operands})", ["param", "grad", *slots], program.outputs),
         ]
     )
 
 
 @cache
+def _common() -> str:
+    return _layout() + _policy()
+
+
+@cache
 def digest(rule: Rule) -> str:
-    """Names a kernel by its code and tables, so that no stale build or namesake can be run."""
-    return hashlib.sha256((layout_header() + _members(rule)).encode()).hexdigest()[:16]
+    """Names a kernel by its formula, the policy and the tables, so that none is run for another."""
+    return hashlib.sha256((_common() + _members(rule)).encode()).hexdigest()[:16]
 
 
-def rules_header(rules: Sequence[Rule]) -> str:
-    """The structs, and a macro that lists them. The includer provides the operations."""
-    lines = ["#pragma once", "namespace mmopt::MMOPT_TARGET::rules {"]
-    for rule in rules:
-        lines.append(f"struct {rule.name} {{")
-        lines.append(f'  static constexpr const char* kDigest = "{digest(rule)}";')
-        lines.append(f"  static constexpr bool kHasBfloat16Kernel = {int(rule in FOR_BFLOAT16)};")
-        lines += [_members(rule), "};"]
+def generated_files(rules: Sequence[Rule]) -> dict[str, str]:
+    """By name. The includer of the rules and the policy provides their operations."""
+    structs = [
+        f'struct {rule.name} {{\n  static constexpr const char* kDigest = "{digest(rule)}";\n'
+        f"{_members(rule)}\n}};"
+        for rule in rules
+    ]
     listed = " ".join(f"X({rule.name})" for rule in rules)
-    return "\n".join([*lines, "}", f"#define MMOPT_FOR_EACH_RULE(X) {listed}\n"])
+    files = {
+        "layout.h": _layout(),
+        "policy.h": _policy(),
+        "rule_list.h": f"#pragma once\n#define MMOPT_FOR_EACH_RULE(X) {listed}\n",
+        "rules.h": '#include "rule_list.h"\n' + _header("mmopt::MMOPT_TARGET::rules", structs),
+    }
+    for part in range(CUDA_PARTS):
+        defined = "".join(f"MMOPT_DEFINE_KERNELS({r.name})\n" for r in rules[part::CUDA_PARTS])
+        files[f"rules_{part}.cu"] = (
+            f'#include "cuda/rule_kernels.cuh"\nnamespace mmopt::gpu {{\n{defined}}}\n'
+        )
+    return files

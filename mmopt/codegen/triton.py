@@ -1,43 +1,59 @@
-"""Prints a rule as three Triton functions, which the generic kernels inline."""
+"""Prints a rule, or the policy, as Triton functions, which the generic kernels inline."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
+from ..plan.layout import Header, ModelArgs, ModelRow
+from ..rules.definition import Rule
 from ..rules.language import Node
-from ..rules.trace import Program
+from ..rules.policy import traced_policy
+from ..rules.trace import trace
 from .expressions import INFIX, assignments
 
+POLICY_INPUTS = (Header, ModelArgs, ModelRow, "grad_scale", "found_inf", "squares")
+"""A pointer to a row of each table, then three values."""
+
+_IMPORTS = "import triton\nimport triton.language as tl\n"
 # tl.maximum treats NaN one way in the interpreter and another on a GPU.
 _COMMON = INFIX | {
     "max": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "min": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "sign": "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)",
     "where": "tl.where({}, {}, {})",
-    **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "floor")},
+    **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "floor", "cos", "sqrt")},
 }
 _UNIFORM = _COMMON | {
-    "sqrt": "tl.sqrt({})",
-    "pow": "tl.where(({0} < 0) & (tl.floor({1} * 0.5) * 2 != {1}), -1.0, 1.0)"
-    " * tl.where({1} == 0, 1.0, tl.exp({1} * tl.log(tl.abs({0}))))",
-    "option": "tl.load(options + {index})",
+    # A negative base has a sign if the exponent is odd, and no result if it is a fraction.
+    "pow": "tl.where(({0} < 0) & (tl.floor({1} * 0.5) * 2 != {1}),"
+    " tl.where(tl.floor({1}) == {1}, -1.0, tl.where({0} * 0 == 0, float('nan'), 1.0)), 1.0)"
+    " * tl.where(({1} == 0) | ({0} == 1) | (({0} == -1) & (tl.abs({1}) > 1e300)), 1.0,"
+    " tl.exp({1} * tl.log(tl.abs({0}))))",
+    "lr": "x[0]",
+    "norm": "x[1]",
+    "option": "x[2 + {index}]",
     "sum": "tl.load(sums + {index})",
     "scalar": "scalars[1 + {index}]",
     "step": "scalars[0]",
 }
-# In float32, plain `/` and tl.sqrt compile to approximations.
-_ELEMENT = _COMMON | {
-    "div": "tl.div_rn({}, {})",
-    "sqrt": "tl.sqrt_rn({})",
+_ROUGH = _COMMON | {
     "coef": "tl.broadcast_to(tl.load(coefs + {index}), x[0].shape)",
     "param": "x[0]",
     "grad": "x[1]",
     "slot": "x[2 + {index}]",
 }
+# In float32, plain `/` and tl.sqrt compile to approximations. The exact ones would take a zero, as
+# from an unused embedding row, down their slow path.
+_EXACT = _ROUGH | {
+    "div": "tl.where({0} == 0, {0}, 1.0) * tl.div_rn(tl.where({0} == 0, 1.0, {0}), {1})",
+    "sqrt": "tl.where({0} == 0, {0}, tl.sqrt_rn(tl.where({0} == 0, 1.0, {0})))",
+}
 
 
 def _body(
-    roots: Sequence[Node], spelling: Mapping[str, str], constant: str
+    roots: Sequence[Node], spelling: Mapping[str, str], dtype: str, like: str = "x[0]"
 ) -> tuple[list[str], list[str]]:
-    steps, results = assignments(roots, spelling, constant.format)
+    constant = f"tl.full({like}.shape, float('{{!r}}'), tl.{dtype})".format
+    steps, results = assignments(roots, spelling, constant)
     return [f"{name} = {expression}" for name, expression in steps], results
 
 
@@ -45,25 +61,46 @@ def _function(signature: str, lines: Sequence[str]) -> str:
     return "\n    ".join([f"@triton.jit\ndef {signature}:", *lines]) + "\n"
 
 
-def _per_element(name: str, roots: Sequence[Node]) -> str:
-    lines, results = _body(roots, _ELEMENT, "tl.full(x[0].shape, {!r}, tl.float32)")
+def _returning(
+    signature: str, roots: Sequence[Node], spelling: Mapping[str, str], dtype: str
+) -> str:
+    lines, results = _body(roots, spelling, dtype)
     values = "".join(f"{result}, " for result in results)
-    return _function(f"{name}(x, coefs)", [*lines, f"return ({values})" if roots else "return x"])
+    return _function(signature, [*lines, f"return ({values})" if roots else "return x"])
 
 
-def source(program: Program) -> str:
-    """`scalars` starts with the count, and `x` with the parameter and the gradient."""
-    lines, results = _body(
-        program.coefs + program.scalars, _UNIFORM, "tl.full(lr.shape, {!r}, tl.float64)"
-    )
+@cache
+def rule_source(rule: Rule, rough: bool) -> str:
+    """`scalars` starts with the count. `x` has the rate, the norm and the options for `prepare`,
+    and otherwise the parameter, the gradient and the slots."""
+    program, spelling = trace(rule), _ROUGH if rough else _EXACT
+    lines, results = _body(program.coefs + program.scalars, _UNIFORM, "float64")
     coefs, scalars = results[: len(program.coefs)], results[len(program.coefs) :]
     lines += [f"tl.store(coefs + {i}, {name}.to(tl.float32), live)" for i, name in enumerate(coefs)]
     lines.append(f"return (scalars[0], {', '.join(scalars)})")
     return "\n".join(
         [
-            "import triton\nimport triton.language as tl\ninf = tl.constexpr(float('inf'))\n",
-            _function("prepare(lr, norm, options, sums, scalars, coefs, live)", lines),
-            _per_element("measure", program.sums),
-            _per_element("update", program.outputs),
+            _IMPORTS,
+            _function("prepare(x, sums, scalars, coefs, live)", lines),
+            _returning("measure(x, coefs)", program.sums, spelling, "float32"),
+            _returning("update(x, coefs)", program.outputs, spelling, "float32"),
         ]
     )
+
+
+@cache
+def policy_source() -> str:
+    policy, spelling = (
+        traced_policy(),
+        _UNIFORM | {"sum": "tl.load(sums + {index} + tl.zeros(live.shape, tl.int32))"},
+    )
+    for index, table in enumerate(POLICY_INPUTS):
+        if isinstance(table, str):
+            spelling[table] = f"x[{index}]"
+        else:
+            spelling |= {c.name.lower(): f"tl.load(x[{index}] + {c.value})" for c in table}
+    lines, results = _body(list(policy.outputs.values()), spelling, "float64")
+    for name, result in zip(policy.outputs, results, strict=True):
+        lines.append(f"tl.store(x[2] + {ModelRow[name.upper()].value}, {result}, live)")
+    terms = _returning("terms(x)", policy.terms, spelling, "float64")
+    return "\n".join([_IMPORTS, terms, _function("decide(x, sums, live)", lines)])

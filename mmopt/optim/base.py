@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..dispatch.choice import check_backend
-from ..plan.state import STORAGE_DEFAULTS
-from ..plan.survey import label_in
+from ..backend.choice import check_backend
+from ..plan.layout import ModelRow
+from ..plan.problems import label_in
+from ..plan.storage import STORAGE_DEFAULTS
+from ..plan.structure import Structure
 from ..plan.tensors import parameters_of
 from ..rules.definition import Group, Rule
+from ..step.ledger import Ledger
+from ..step.stepper import Stepper
 from . import checkpoint, shards
-from .checkpoint import CLIP_KEY
+from .checkpoint import CLIP_KEY, SKIPPED_KEY
 from .options import (
+    COUNT_OR_ZERO,
     LIMIT,
     PER_OPTIMIZER,
     check_group,
@@ -35,6 +40,8 @@ class FusedOptimizer(Optimizer):
     """A population names all its tensors, and saves its own settings."""
     _wrapper: shards.Wrapper | None = _UNKNOWN
     """What hides part of the model from this optimizer. The next step finds out, if unknown."""
+    _averages = True
+    """False while a wrapper, which has still to move the weights, keeps their average."""
     _per_optimizer: tuple[str, ...] = (*PER_OPTIMIZER,)
     _kept_on_load: tuple[str, ...] = (*STORAGE_DEFAULTS, checkpoint.FORMAT_KEY, checkpoint.RULE_KEY)
 
@@ -43,6 +50,7 @@ class FusedOptimizer(Optimizer):
     ) -> None:
         check_backend(backend, self.rule)
         self.clip_grad_norm, self.backend = clip_grad_norm, backend
+        self._stepper = Stepper(backend, Ledger(self._model_names()))
         self._held: set[int] | None = set()
         self._check_group(defaults)
         super().__init__(params, defaults)
@@ -62,6 +70,24 @@ class FusedOptimizer(Optimizer):
     def rule_of(self, group: Group) -> Rule:
         """The rule that updates this group."""
         return self.rule
+
+    @property
+    def skipped_steps(self) -> Any:
+        """How many steps moved nothing, for a norm that was not finite or a GradScaler's overflow.
+
+        Reading it waits for the GPU.
+        """
+        return self._stepper.ledger.counts(ModelRow.SKIPPED)[""]
+
+    def _model_names(self) -> list[str]:
+        """Of the sets of tensors that are clipped together."""
+        return [""]
+
+    def _model_of(self, group: Group) -> str:
+        return ""
+
+    def _structure(self) -> Structure:
+        return Structure(list(map(self.rule_of, self.param_groups)))
 
     def _update(self) -> None:
         raise NotImplementedError
@@ -87,13 +113,10 @@ class FusedOptimizer(Optimizer):
         if self._wrapper and self.clip_grad_norm is not None:
             raise shards.partial_clip(self._wrapper)
 
-    def _scaling(self) -> dict[str, Any]:
-        """What a GradScaler has attached for the length of this call."""
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        return {
-            "grad_scale": 1.0 if scale is None else scale,
-            "found_inf": 0.0 if found_inf is None else found_inf,
-        }
+    def _scaling(self) -> tuple[Any, Any]:
+        """The `grad_scale` and `found_inf` that a GradScaler attaches for the length of a call."""
+        scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
+        return 1.0 if scale is None else scale, 0.0 if found_inf is None else found_inf
 
     def _check_group(self, group: Group) -> None:
         check_group(self.rule_of(group), group)
@@ -129,7 +152,7 @@ class FusedOptimizer(Optimizer):
         rule = self.rule_of(param_group)
         if "base_lr" in rule.options and param_group["base_lr"] is None:
             param_group["base_lr"] = float(param_group["lr"])
-        param_group.update(checkpoint.stamp(rule) | self._clip_entry())
+        param_group.update(checkpoint.stamp(rule) | self._clip_entry() | {SKIPPED_KEY: 0})
         groups.append(param_group)
         self._wrapper = _UNKNOWN
 
@@ -149,9 +172,9 @@ class FusedOptimizer(Optimizer):
         for position, param in enumerate(parameters_of(self.param_groups)):
             keys.setdefault(id(param), position)
         state = {keys[id(k)] if isinstance(k, Tensor) else k: v for k, v in self.state.items()}
-        groups = []
+        groups, skipped = [], self._stepper.ledger.counts(ModelRow.SKIPPED)
         for number, live in enumerate(self.param_groups):
-            live.update(self._clip_entry())
+            live.update(self._clip_entry() | {SKIPPED_KEY: skipped[self._model_of(live)]})
             groups.append(group := checkpoint.plain({**live, "params": []}))
             rule = self.rule_of(live)
             for index, param in enumerate(live["params"]):
@@ -216,11 +239,18 @@ class FusedOptimizer(Optimizer):
             self.__setstate__({"state": self.state, "param_groups": self.param_groups})
             for number, (old, (options, _)) in enumerate(zip(old_groups, pairs, strict=True)):
                 self._conform_group(number, old, options)
+            skipped = {
+                self._model_of(g): s.get(SKIPPED_KEY, 0)
+                for g, (s, _) in zip(groups, pairs, strict=True)
+            }
+            for count in skipped.values():
+                check_number(SKIPPED_KEY, count, COUNT_OR_ZERO)
             if self._clip_entry() and CLIP_KEY in pairs[0][0]:
                 self.clip_grad_norm = pairs[0][0][CLIP_KEY]
         except BaseException:
             self._refill(old_groups, old_state)
             raise
+        self._stepper.ledger.restore(skipped)
         self._wrapper = _UNKNOWN
 
     def _refill(self, groups: Sequence[Group], state: dict[Tensor, Any]) -> None:

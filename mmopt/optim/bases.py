@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..plan.state import COUNT, StateBuilder, Storage
+from ..plan.state import StateBuilder
+from ..plan.storage import COUNT
 from ..rules import adam, aggmo
 from ..rules.definition import Group, Rule
 from .options import plain
@@ -78,7 +79,7 @@ class AdagradBase(FromTorch):
                 is_float = param.is_floating_point() or param.is_complex()
                 if is_float and not (param.is_meta or is_lazy(param)):
                     builder = StateBuilder(rule, param, group, {}, "a parameter")
-                    self.state[param] = builder.build(Storage.of(rule, param.dtype, group))
+                    self.state[param] = builder.build()
 
     def share_memory(self) -> None:
         """Moves the sums to shared memory."""

@@ -11,16 +11,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map
 
-from ..plan.state import COUNT, MASTER_KEYS, StateBuilder, Storage
+from ..plan.state import StateBuilder
+from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, SLOW, ranges_key
 from ..plan.tensors import local
 from ..rules.definition import Group, Rule
+from ..rules.stages import pull_back
 from . import options
 
 FORMAT_KEY, RULE_KEY = "mmopt_format", "mmopt_rule"
 """Kept in every group, because torch's tools drop what is stored anywhere else."""
-CLIP_KEY = "mmopt_clip_grad_norm"
+CLIP_KEY, SKIPPED_KEY = "mmopt_clip_grad_norm", "mmopt_skipped_steps"
 FORMAT = 2
 
+_IDLE_KEYS = (*MASTER_KEYS, AVERAGE, AVERAGE_WEIGHT)
+"""What a tensor may have before its first gradient."""
 _SAME_STATE = {"adamw": "adam"}
 _POPULATION_KEYS = ("slow_param", "grad_sum")
 """Carrying these along unused would drop slow weights or gradients in silence."""
@@ -147,7 +151,8 @@ def with_usual_numbers(rule: Rule, group: Group, usual: Group) -> dict[str, Any]
 
 def _known_keys(rule: Rule, param: Tensor, group: Group) -> set[str]:
     declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
-    return {COUNT, *MASTER_KEYS, *(slot.key for slot in declared)}
+    keys = [slot.key for slot in declared]
+    return {COUNT, *_IDLE_KEYS, *keys, *map(ranges_key, keys)}
 
 
 def _not_kept(rule: Rule, label: str, keys: list[Any]) -> ValueError:
@@ -179,11 +184,20 @@ def loaded_entries(
     entries = {key: value for key, value in saved.items() if key in known and value is not None}
     builder = StateBuilder(rule, param, group, entries, label, loading=True)
     if entries:
-        builder.started |= any(key not in MASTER_KEYS for key in entries)
-        builder.build(Storage.of(rule, param.dtype, group))
+        builder.started |= any(key not in _IDLE_KEYS for key in entries)
+        builder.build() if builder.started else builder.build_idle()
         _check_float16(rule, param, group, entries, label)
     built = {key: _unshared(value, entries.get(key)) for key, value in builder.entries.items()}
     return built | copied(extras, param.device)
+
+
+def loaded_slow(param: Tensor, group: Group, saved: Group, label: str) -> dict[str, Any]:
+    """Lookahead's entry."""
+    if SLOW not in saved:
+        return {}
+    builder = StateBuilder(pull_back, param, group, {SLOW: saved[SLOW]}, label, loading=True)
+    builder.build_slow()
+    return builder.entries
 
 
 def _check_float16(rule: Rule, param: Tensor, group: Group, entries: Group, label: str) -> None:
@@ -223,7 +237,7 @@ def completed(
     if all(entries.get(s.key) is not None for s in declared if s.when and s.exists(group)):
         return entries
     builder = StateBuilder(rule, param, group, entries, label)
-    return builder.build(Storage.of(rule, param.dtype, group)) if builder.started else entries
+    return builder.build() if builder.started else entries
 
 
 def with_plain_numbers(entries: Mapping[str, Any], rule: Rule) -> dict[str, Any]:

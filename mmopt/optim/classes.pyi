@@ -26,6 +26,7 @@ class _Keywords(TypedDict, total=False):
     stochastic_rounding: bool
     master_weights: bool
     state_dtype: torch.dtype | None
+    ema_decay: float | None
 
 class A2GradExp(FromTorchOptimizer):
     def __init__(self, params: ParamsT, lr: float | Tensor | None = None, beta: float = 10,

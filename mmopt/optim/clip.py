@@ -8,33 +8,36 @@ from types import GeneratorType
 import torch
 from torch import Tensor
 
-from ..dispatch.engine import Engine
-from ..plan.block import Settings
-from ..plan.layout import ReportRow
+from ..plan.structure import Structure
 from ..plan.tensors import working_dtype
 from ..rules.stages import rewrite_grad
+from ..step.request import Action, Request
+from ..step.stepper import Stepper, Subject
 from . import shards
 
 _PLANS_KEPT = 1024
 
 
-class _Engines(threading.local):
-    """Plans by a guess at the parameter list. Each checks itself, and keeps no tensor alive."""
+_STRUCTURE = Structure([rewrite_grad])
+
+
+class _Steppers(threading.local):
+    """By a guess at the parameter list. Each checks its own plan, and keeps no tensor alive."""
 
     def __init__(self) -> None:
-        self._recent: dict[tuple[int, int, str], Engine] = {}
+        self._recent: dict[tuple[int, int, str], Stepper] = {}
 
-    def find(self, params: list[Tensor], backend: str) -> Engine:
+    def find(self, params: list[Tensor], backend: str) -> Stepper:
         key = (len(params), id(params[0]), backend)
         if key not in self._recent:
             shards.check_clipped(params)
             if len(self._recent) >= _PLANS_KEPT:
-                self._recent = {k: engine for k, engine in self._recent.items() if engine.captured}
-            self._recent[key] = Engine(rewrite_grad, backend)
+                self._recent = {k: kept for k, kept in self._recent.items() if kept.captured}
+            self._recent[key] = Stepper(backend)
         return self._recent[key]
 
 
-_engines = _Engines()
+_steppers = _Steppers()
 
 
 @torch._disable_dynamo
@@ -64,9 +67,10 @@ def clip_grad_norm_(
         if isinstance(parameters, GeneratorType):
             warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=3)
         return torch.tensor(0.0)
-    engine = _engines.find(params, backend)
-    engine.run([{"params": params}], {}, Settings(max_norm, sit_out=error_if_nonfinite))
-    norm = engine.report(ReportRow.NORM)[0].to(working_dtype(params[0].dtype), copy=True)
+    stepper = _steppers.find(params, backend)
+    request = Request(Action.CLIP, (max_norm,), skips=error_if_nonfinite)
+    stepper.run(Subject([{"params": params}], {}, lambda: _STRUCTURE), request)
+    norm = stepper.ledger.norms(working_dtype(params[0].dtype))[0]
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
             f"the total norm of the gradients is non-finite ({norm.item()}), so they cannot be "

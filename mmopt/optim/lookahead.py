@@ -8,21 +8,26 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..dispatch.choice import check_backend
-from ..dispatch.engine import Engine, is_capturing
-from ..plan.block import Settings
-from ..plan.state import MASTER_KEYS, STORAGE_DEFAULTS
-from ..plan.survey import label_of
-from ..plan.tensors import Groups, parameters_of
+from ..backend.choice import check_backend
+from ..backend.workspace import is_capturing
+from ..plan.layout import ModelRow
+from ..plan.problems import label_of
+from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, MASTER_KEYS, SLOW, STORAGE_DEFAULTS
+from ..plan.structure import Structure
+from ..plan.tensors import Groups, State, parameters_of
 from ..rules.definition import Group
 from ..rules.stages import pull_back
+from ..rules.trace import Option
+from ..step.request import Action, Request
+from ..step.stepper import Stepper, Subject
 from . import checkpoint, shards
 from .base import FusedOptimizer
 from .checkpoint import CLIP_KEY
 from .clip import clip_grad_norm_
 from .options import COUNT, FRACTION, LIMIT, check_group, check_number
-from .slow_weights import SLOW, loaded_slow, pull_slow_weights
 
+_BORROWED = (*MASTER_KEYS, AVERAGE, AVERAGE_WEIGHT)
+"""The inner optimizer's entries that the slow step has to move too."""
 _K, _ALPHA = "mmopt_lookahead_k", "mmopt_lookahead_alpha"
 
 
@@ -34,7 +39,7 @@ def _check_settings(k: Any, alpha: Any, clip_grad_norm: Any) -> None:
 
 
 def _has_moments(states: Iterable[Any]) -> bool:
-    return any(isinstance(entries, dict) and entries.keys() - MASTER_KEYS for entries in states)
+    return any(isinstance(entries, dict) and entries.keys() - _BORROWED for entries in states)
 
 
 class Lookahead(Optimizer):
@@ -66,8 +71,10 @@ class Lookahead(Optimizer):
         if isinstance(optimizer, FusedOptimizer):
             for options in (optimizer.defaults, *optimizer.param_groups):
                 options.update(storage)
-        elif storage.get("master_weights"):
-            raise ValueError("master_weights needs an mmopt optimizer inside Lookahead")
+        elif storage.get("master_weights") or storage.get("ema_decay") is not None:
+            raise ValueError(
+                "master_weights and ema_decay need an mmopt optimizer inside Lookahead"
+            )
         self.optimizer, self.k, self.alpha, self.backend = optimizer, k, alpha, backend
         self._storage = STORAGE_DEFAULTS | storage
         self._max_norm: float | None = None
@@ -78,7 +85,7 @@ class Lookahead(Optimizer):
         self.state = defaultdict(dict)
         for group in self.param_groups:
             group.update(self._settings(), counter=0, lookahead_steps=0)
-        self._engine = Engine(pull_back, backend)
+        self._stepper = Stepper(backend)
         self.__setstate__({})  # makes the hook tables, as Optimizer.__init__ would
 
     __getstate__ = FusedOptimizer.__getstate__  # type: ignore[assignment]
@@ -119,6 +126,10 @@ class Lookahead(Optimizer):
     def grad_norm(self) -> Tensor | None:
         return getattr(self.optimizer, "grad_norm", self._grad_norm)
 
+    @property
+    def skipped_steps(self) -> Any:
+        return getattr(self.optimizer, "skipped_steps", 0)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
         self.param_groups[-1].update(self._settings(), counter=0, lookahead_steps=0)
@@ -132,14 +143,26 @@ class Lookahead(Optimizer):
             raise RuntimeError(
                 "Lookahead cannot be captured in a CUDA graph: it counts on the host"
             )
-        loss = self._fast_step(closure)
-        if getattr(self.optimizer, "current_accumulation_step", 0):
+        groups, inner = self.param_groups, self.optimizer
+        due = [not group.get("counter") for group in groups]
+        fused = inner if isinstance(inner, FusedOptimizer) else None
+        averages = fused is not None and all(due)
+        if any(due):
+            self._stepper.prepare(*self._slow_step(averages))  # raises before the fast step writes
+            self._lend(self.state, self.fast_state)
+        try:
+            vars(inner).update({"_averages": False} if averages else {})
+            loss = self._fast_step(closure)
+        finally:
+            vars(inner).pop("_averages", None)
+        if getattr(inner, "current_accumulation_step", 0):
             return loss
-        groups = self.param_groups
-        if not all(group.get("counter") for group in groups):
-            salt = groups[0].get("lookahead_steps", 0)
-            self._borrow_masters()
-            pull_slow_weights(self._engine, self._slow_groups(), self.state, Settings(salt=salt))
+        if any(due):
+            ready = self._stepper.prepare(*self._slow_step(averages))
+            if fused is not None:
+                active = fused._stepper.ledger.models[:, ModelRow.ACTIVE]
+                self._stepper.ledger.models[:, ModelRow.HELD].copy_(1 - active)
+            self._stepper.launch(ready)
         for group in groups:
             group["counter"] = (group.get("counter", 0) + 1) % self.k
             group["lookahead_steps"] = group.get("lookahead_steps", 0) + 1
@@ -165,12 +188,29 @@ class Lookahead(Optimizer):
             self._storage | group | {"lookahead_alpha": self.alpha} for group in self.param_groups
         ]
 
-    def _borrow_masters(self) -> None:
-        """The slow step has to move the exact weights that the inner optimizer keeps."""
+    def _slow_step(self, averages: bool) -> tuple[Subject, Request]:
+        self._lend(self.fast_state, self.state)
+        groups = [g | {"params": []} if g.get("counter") else g for g in self._slow_groups()]
+        inner, steps = self.optimizer, groups[0].get("lookahead_steps", 0)
+        names = inner._model_names() if isinstance(inner, FusedOptimizer) else [""]
+
+        def structure() -> Structure:
+            numbers = {name: number for number, name in enumerate(names)}
+            model_of = getattr(inner, "_model_of", lambda group: "")
+            models = [numbers[model_of(group)] for group in groups]
+            return Structure(
+                [pull_back] * len(groups), names, models, slow_alpha=Option("lookahead_alpha")
+            )
+
+        request = Request(Action.PULL_BACK, [None] * len(names), averages=averages, salt=steps)
+        return Subject(groups, self.state, structure), request
+
+    def _lend(self, source: State, target: State) -> None:
         for group in self.param_groups:
-            for param in group["params"] if group.get("master_weights") else ():
-                fast = self.fast_state.get(param, {})
-                self.state[param].update({key: fast[key] for key in MASTER_KEYS if key in fast})
+            if group.get("master_weights") or group.get("ema_decay") is not None:
+                for param in filter(source.get, group["params"]):
+                    entries = source[param]
+                    target[param].update({key: entries[key] for key in _BORROWED if key in entries})
 
     def _settings(self) -> dict[str, Any]:
         clip = {} if isinstance(self.optimizer, FusedOptimizer) else {CLIP_KEY: self._max_norm}
@@ -187,9 +227,9 @@ class Lookahead(Optimizer):
         keys = (key for group in fast["param_groups"] for key in group["params"])
         found = (self.state.get(param, {}) for param in parameters_of(self.param_groups))
         slow = {
-            key: {name: value for name, value in entries.items() if name not in MASTER_KEYS}
+            key: {name: value for name, value in entries.items() if name not in _BORROWED}
             for key, entries in zip(keys, found, strict=True)
-            if entries.keys() - MASTER_KEYS
+            if entries.keys() - _BORROWED
         }
         both = {key: {**fast["state"].get(key, {}), **entries} for key, entries in slow.items()}
         saved = {
@@ -252,7 +292,7 @@ class Lookahead(Optimizer):
         for position, (key, (param, group)) in enumerate(zip(keys, params, strict=True)):
             if entries := saved.get(key):
                 extras = {name: value for name, value in entries.items() if name != SLOW}
-                slow = loaded_slow(param, group, entries, label_of(groups, position))
+                slow = checkpoint.loaded_slow(param, group, entries, label_of(groups, position))
                 state[param] = slow | checkpoint.copied(extras, param.device)
         return state
 

@@ -7,10 +7,11 @@ from typing import Any, Literal, get_args, get_origin
 import numpy as np
 from torch import Tensor
 
-from ..plan.state import STATE_DTYPES, STORAGE_DEFAULTS
+from ..plan.storage import STORAGE_DEFAULTS, state_dtype_of
 from ..rules.definition import Group, Rule
 from ..rules.ranges import (
     ANY,
+    DECAY,
     NOT_NEGATIVE,
     Range,
     UpTo,
@@ -96,7 +97,9 @@ def check_group(rule: Rule, group: Group, more: Mapping[str, Any] = {}) -> None:
             _check_option(name, group[name], option.default, bounds, rule.annotation(name, UpTo))
     for name, default in {**STORAGE_DEFAULTS, **more}.items():
         if name == "state_dtype":
-            check_choice(name, group[name], STATE_DTYPES)
+            state_dtype_of(group)
+        elif name == "ema_decay":
+            _check_option(name, group[name], default, DECAY, None)
         else:
             _check_option(name, group[name], default, NOT_NEGATIVE, None)
 

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..plan.state import COUNT, MASTER_KEYS, join_master
+from ..plan.state import join_master
+from ..plan.storage import COUNT, MASTER_KEYS
 from ..plan.tensors import NARROW, local, working_dtype
 from .bases import CountsPerGroup
 

@@ -6,12 +6,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ..dispatch.engine import Engine
-from ..plan.block import Settings
-from ..plan.layout import ReportRow
-from ..plan.state import STORAGE_DEFAULTS
+from ..plan.storage import STORAGE_DEFAULTS
 from ..rules.definition import Rule
 from ..rules.trace import trace
+from ..step.request import Action, Request
+from ..step.stepper import Subject
 from .base import FusedOptimizer
 from .options import PER_OPTIMIZER, plain_options
 
@@ -95,7 +94,6 @@ class RuleOptimizer(FusedOptimizer):
             self.rule = rule
         clip_grad_norm, backend = (defaults.pop(key) for key in PER_OPTIMIZER)
         super().__init__(params, defaults, clip_grad_norm, backend)
-        self._engine = Engine(self.rule, backend)
         # Lightning refuses to clip for an optimizer with this flag, so it is set only where torch
         # would set it, or where clipping in the step needs the scale.
         if clip_grad_norm is not None or defaults.get("fused") or defaults.get("capturable"):
@@ -104,10 +102,10 @@ class RuleOptimizer(FusedOptimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm, before clipping; None without `clip_grad_norm`."""
-        if self.clip_grad_norm is None or self._engine.plan is None:
+        if self.clip_grad_norm is None or self._stepper.plan is None:
             return None
-        return self._engine.report(ReportRow.NORM)[0].float()
+        return self._stepper.ledger.norms()[0]
 
     def _update(self) -> None:
-        settings = Settings(self.clip_grad_norm, **self._scaling())
-        self._engine.run(self.param_groups, self.state, settings)
+        request = Request(Action.UPDATE, (self._max_norm,), *self._scaling(), self._averages)
+        self._stepper.run(Subject(self.param_groups, self.state, self._structure), request)

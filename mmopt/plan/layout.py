@@ -1,133 +1,282 @@
 """The tables that kernels read. The C++ structs are generated from this file.
 
-A class is a row, and its members are the columns.
+A class is a row, and its members are the columns. An *operand* is one int64: an address, with a
+`Format` in the bits from `FORMAT_SHIFT` up. An operand of 0 is absent.
 """
 
-from enum import IntEnum
+from enum import IntEnum, auto
 
 TILE = 2048
-"""Elements that one GPU block, or one turn of a CPU thread, takes from each member of a bucket."""
+"""Elements that one GPU block takes at a time."""
 CHUNK = 32768
 """Elements per partial sum of the norm: 16 float32 additions per accumulator on a GPU."""
+BLOCK = 256
+"""Elements of an 8-bit slot that have one range."""
+LEAST_CODED = 4096
+"""Tensors with fewer elements keep wider state."""
+SAMPLES = 16
+"""Elements of a weight, and of its gradient, that go into the key of its rounding noise."""
+FORMAT_SHIFT = 60
 POOL_LIMIT = 2.0**64
-"""From here up a value's square overflows float32, and it is left out of sharing and sync."""
-CLIP_EPS = 1e-6
+"""From here up a weight's square overflows float32, and it is left out of sync."""
+PRESCALE = 2.0**-100
+"""Split off a gradient's factor where that would underflow float32."""
 
 
-class TensorRow(IntEnum):
-    """int64, one row per tensor; a bucket's members are adjacent."""
-
-    PARAM = 0
-    MASTER = 1
-    NUMEL = 2
-    PARAM_FORMAT = 3
-    STATE_FORMAT = 4
-    STOCHASTIC = 5
-    SEED = 6
-    POSITION = 7  # in the optimizer, which is also its row of gradients
-    GROUP = 8
-    MODEL = 9
-    FIRST_CHUNK = 10
-    FIRST_TILE_SUM = 11
-    WIDE_COUNT = 12  # float64, else float32
+class Columns(IntEnum):
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
+        return count
 
 
-class BucketRow(IntEnum):
-    """int64, one row per bucket."""
-
-    FIRST_MEMBER = 0
-    MEMBERS = 1
-    NUMEL = 2
-    FIRST_TILE = 3
+class Bits(IntEnum):
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
+        return 1 << count
 
 
-class Header(IntEnum):
-    """float64, sent at every step. Models, options and gradients follow it in one block."""
-
-    MEASURED = 0  # whether the norm was taken
-    MAX_NORM = 1  # negative: no clipping
-    SIT_OUT = 2  # whether a norm that is not finite halts its model
-    LR_MULTIPLIER = 3
-    SHARING_RATIO = 4
-    SHARE_SUM = 5
-    SYNC_RATIO = 6
-    SALT = 7  # the rounding counter of tensors that have no count, or no gradient
-    GRAD_SCALE = 8
-    FOUND_INF = 9
+# The host sends these four at every step, in one copy.
 
 
-class ModelRow(IntEnum):
-    """float64, sent at every step; one row for each set of tensors that is clipped together."""
+class Header(Columns):
+    """float64: what the policy is told of the whole step. See rules/policy.py."""
 
-    WEIGHT = 0
-    HALT = 1
-
-
-class Rates(IntEnum):
-    """float64, sent at every step: the start of a group's row. The rule's options follow."""
-
-    LR = 0
-    LR_SCALE = 1
-
-
-class GradRow(IntEnum):
-    """int64, sent at every step; one row per position."""
-
-    ADDRESS = 0
-    FORMAT = 1  # a Format, or a NoGrad
+    GIVEN_UPDATE = auto()  # the number of this update; negative to count on the device
+    RECORDS = auto()  # whether this is an update, which leaves a norm and counts its skips
+    CLIPS = auto()  # whether any model has a limit
+    SKIPS = auto()  # whether a clipped model is skipped if its norm is not finite
+    SHARING_RATIO = auto()
+    SHARE_EVERY = auto()
+    SHARE_SUM = auto()
+    SYNC_RATIO = auto()
+    SYNC_EVERY = auto()
+    SLOW_EVERY = auto()
+    WARMUP = auto()
+    COSINE_LENGTH = auto()
+    SALT = auto()  # added to the update's number, for the noise of tensors that keep no count
+    MARK = auto()  # equal on ranks that are in step
 
 
-class TaskRow(IntEnum):
-    """int64, written by `prepare` for `update`; one row per tensor."""
+class ModelArgs(Columns):
+    """float64, one row for each set of tensors that is clipped together."""
 
-    GRAD = 0
-    GRAD_FORMAT = 1
-    DUTIES = 2
-    KEY = 3
-
-
-class Factors(IntEnum):
-    """float32, written by `prepare`: the start of a tensor's row. The rule's coefs follow."""
-
-    SCALE = 0
-    WEIGHT = 1
+    WEIGHT = auto()
+    MAX_NORM = auto()  # negative: no clipping
+    COUPLED = auto()  # whether it has a bucket
+    HAS_GRAD = auto()
 
 
-class ReportRow(IntEnum):
-    """float64, written by `prepare` for the user; one row per model."""
+class Number(Columns):
+    """An option: a float64, unless the int64 after it is the operand of a tensor on the device."""
 
-    NORM = 0
-    HALTED = 1
-    TIMES_HALTED = 2
+    VALUE = auto()
+    OPERAND = auto()
 
 
-class Format(IntEnum):
-    FLOAT32 = 0
-    BFLOAT16 = 1
-    FLOAT16 = 2
+class TensorRow(Columns):
+    """int64, one row per position. A rule's slots follow, two operands each, then its scalars."""
+
+    NUMEL = auto()
+    OPTIONS = auto()  # the index of its group's first Number
+    MODEL = auto()
+    SEED = auto()
+    NOISE = auto()  # 1 to round stochastically; 2 if only its 8-bit slots do; or 0
+    GRAD = auto()  # an operand, or a NoGrad
+    PARAM = auto()
+    MASTER = auto()
+    AVERAGE = auto()
+    AVERAGE_WEIGHT = auto()
+    SLOW = auto()
+    COUNT = auto()
+
+
+class Scaling(Columns):
+    """The first Numbers of a step. Each group's follow."""
+
+    GRAD_SCALE = auto()
+    FOUND_INF = auto()
+
+
+class Rates(Columns):
+    """The first Numbers of a group. Its rule's options follow."""
+
+    LR = auto()
+    LR_FACTOR = auto()
+    EMA_DECAY = auto()
+    SLOW_ALPHA = auto()
+
+
+# These stay on the device.
+
+
+class ModelRow(Columns):
+    """float64, one row per model: what the policy decided, and what it remembers."""
+
+    UPDATE = auto()
+    NORM = auto()  # before clipping, from the last update that clipped
+    SKIPPED = auto()  # updates, for any reason
+    FAULTS = auto()  # updates skipped for a norm that is not finite
+    STREAK = auto()  # updates in a row in which that stopped every model
+    HELD = auto()  # set by the host: another optimizer skipped this step
+    ACTIVE = auto()
+    RESCALED = auto()  # active, and its gradients change
+    SLOW_DUE = auto()  # active, and Lookahead pulls it back
+    SCALE = auto()
+    CLIPPED_NORM = auto()
+    RATE = auto()
+    GIVES = auto()  # whether its gradients go into the pool
+    SHARE = auto()  # its ratio
+    SHARE_DUE = auto()
+    SYNC = auto()  # the ratio, or 0 if none is due
+    OUT_OF_STEP = auto()
+
+
+class Status(Columns):
+    """float64, in host memory, which the policy writes. Each model's FAULTS follow."""
+
+    FAULTS = auto()
+    STREAK = auto()
+    OUT_OF_STEP = auto()
+
+
+class Launch(Columns):
+    """int64: the arguments of every kernel. Tables are addresses."""
+
+    DEVICE = auto()
+    HEADER = auto()
+    MODEL_ARGS = auto()
+    NUMBERS = auto()
+    ROWS = auto()
+    ROW_WORDS = auto()
+    MODELS = auto()
+    MODEL_COUNT = auto()
+    TOTALS = auto()  # the policy's sums over models
+    STATUS = auto()
+    MEMBERS = auto()
+    FIRST_MEMBER = auto()
+    MEMBER_COUNT = auto()
+    TASKS = auto()
+    TILES = auto()
+    TILE_COUNT = auto()
+    BUCKET_SIZE = auto()  # members in each of this launch's buckets
+    SPAN = auto()  # elements that a tile takes from each
+    ELEMENTS = auto()
+    VARIANT = auto()
+    PARTIALS = auto()  # sums[i] adds up partials[offsets[i] : offsets[i + 1]]
+    OFFSETS = auto()
+    SUMS = auto()
+    SUM_COUNT = auto()
+    ROLES = auto()
+    GATE = auto()  # the ModelRow column that lets the rule run
+    STATE_COLUMN = auto()
+    OPTION_OFFSET = auto()
+    SALT = auto()
+    POOL = auto()  # where element 0 of the stream between ranks would lie; 0 to pool in the tile
+    POOL_TOTALS = auto()  # likewise bucket 0's weight and number of members, as two float32
+    POOL_PLANE = auto()  # bytes from a sum of weights to the importance that went into it
+
+
+class MemberRow(Columns):
+    """int64, one row for each tensor of a launch; a bucket's members are adjacent."""
+
+    ROW = auto()
+    FIRST_PARTIAL = auto()
+    BUFFER = auto()  # an operand that a stage fills for the next
+    STREAM_OFFSET = auto()
+    STREAM_BUCKET = auto()
+
+
+class TileRow(Columns):
+    """int32, one row for each tile, or for each chunk of the norm."""
+
+    INDEX = auto()  # within its tensor
+    MEMBER = auto()  # the bucket's first; for a chunk, the tensor's row
+
+
+class TaskRow(Columns):
+    """int64, written by `prepare`: all that a block needs of one member, to read in one trip.
+
+    Each slot's operand follows, then that of each slot's ranges, then `Factors` and the rule's
+    coefficients. The row is padded to 16 bytes.
+    """
+
+    PARAM = auto()
+    GRAD = auto()
+    NUMEL = auto()
+    FLAGS = auto()
+    KEY = auto()
+    MASTER = auto()
+    AVERAGE = auto()
+    OUT = auto()  # where a rule that stores its gradient does so
+
+
+class Factors(Columns):
+    """float32."""
+
+    SCALE = auto()
+    WEIGHT = auto()
+    SHARE = auto()
+    AVERAGE_RATE = auto()
+
+
+class Format(Columns):
+    FLOAT32 = auto()
+    BFLOAT16 = auto()
+    FLOAT16 = auto()
+    SIGNED8 = auto()
+    POSITIVE8 = auto()
+    FLOAT64 = auto()
+
+
+class Variant(Columns):
+    """What a kernel may assume. A format that it knows costs no branch or register.
+
+    But for the last, gradients are stored as weights are, and rounding is stochastic.
+    """
+
+    FLOAT32 = auto()
+    BFLOAT16 = auto()
+    BFLOAT16_MASTER = auto()
+    FLOAT32_INT8 = auto()
+    BFLOAT16_INT8 = auto()
+    ANY = auto()
 
 
 class NoGrad(IntEnum):
     TRAINABLE = -1
     FROZEN = -2
+    IDLE = -3  # not looked at: the rest of its row is out of date
 
 
-class Duty(IntEnum):
-    """Bits of `TaskRow.DUTIES`."""
+class Role(Bits):
+    """What a launch does beside its rule."""
 
-    PRESENT = 1  # its value counts in sync
-    STEPS = 2  # the rule runs on it
-    WRITABLE = 4  # its parameter may be stored
-    UNALIGNED = 8  # Triton only: some array of its does not start on 16 bytes
+    COUNTS = auto()
+    SHARES = auto()
+    SYNCS = auto()
+    AVERAGES = auto()
+    FROM_BUFFER = auto()  # which holds its gradient, already scaled
+    TO_BUFFER = auto()
+    ANY_RATE = auto()  # writes weights even at a rate of 0
 
 
-class Watch(IntEnum):
-    """Bits that tell the scan what the plan assumes of a position."""
+class Phase(Bits):
+    """The parts of the policy's kernel. Shards and ranks add to the sums between them."""
 
-    FUSED = 1  # a kernel reads its gradient
-    COUPLED = 2  # it has peers, so sync may write it
-    NO_STATE = 4  # a gradient calls for a new plan
-    LEFT_OUT = 8  # so does `requires_grad`
+    SQUARES = auto()
+    TOTALS = auto()
+    DECIDE = auto()
+
+
+class TensorFlags(Bits):
+    PRESENT = auto()  # its weight counts in sync
+    STEPS = auto()  # the rule runs on it
+    WRITABLE = auto()
+    GIVES = auto()  # its gradient counts in sharing
+    AVERAGES = auto()
+    STOCHASTIC = auto()
+    ALIGNED = auto()  # all its arrays start on 16 bytes
+    PRESCALED = auto()
 
 
 class Noise(IntEnum):
@@ -135,6 +284,64 @@ class Noise(IntEnum):
 
     FIRST = 0x7FEB352D
     SECOND = 0x846CA68B
-    NEXT = 0x2C1B3C6D
+    STRIDE = 0x9E3779B9
     SYNC = 0x3C6EF372
     SALTED = 0x40000000
+
+
+class Codes(IntEnum):
+    """The 8-bit formats; see docs/8-bit.md. A range is an int32 for each `BLOCK` codes."""
+
+    SPECIAL = 32  # in a range: the block has a NaN or an inf
+    SHIFT = 31  # in a positive range: how many bits of the float32 were dropped
+    MOST_SHIFT = 20
+    TOP = 253  # the code of a positive block's largest value
+    INFINITY = 254
+    NAN = 255
+    SIGNED_NAN = 128  # which would be -0
+
+
+# What the guard is told, and what it tells. No kernel reads these.
+
+
+class SourceRow(Columns):
+    """int64, one row for each guarded tensor: a parameter, or a stack of them."""
+
+    FIRST = auto()  # its rows are listed from here
+    SLICES = auto()  # how many parameters it stacks, or 0
+    KIND = auto()  # negative until the plan has placed it
+    VISITS = auto()  # the Wants for which it is read even without a gradient
+    SORT = auto()  # equal for tensors that can be placed alike; 0 for one that is a case apart
+    SHAPE_PRINT = auto()  # a fingerprint of its dtype, device, shape and layout
+    STATE_PRINT = auto()  # likewise of its state's addresses; 0 once Python has checked them
+
+
+class Wants(Bits):
+    """What a step needs of each tensor. A state entry serves one of the first four."""
+
+    RULE = auto()
+    MASTER = auto()
+    AVERAGE = auto()
+    SLOW = auto()
+    SYNC = auto()
+    NEW = auto()  # the plan has not seen it yet
+    WRITES_GRAD = auto()
+    ANY_RATE = auto()
+
+
+class Size(IntEnum):
+    """Of a state entry, unless it is a number of elements."""
+
+    LIKE_PARAM = -1
+    PER_BLOCK = -2
+
+
+class Seen(Bits):
+    GRAD = auto()
+    MIXED_GRAD = auto()  # one whose format is not its parameter's
+    OTHER_TENSOR = auto()  # a position holds another object than before
+
+
+def task_words(slots: int, coefs: int) -> int:
+    """The length of a task's row, in int64."""
+    return len(TaskRow) + 2 * slots + 2 * -(-(len(Factors) + coefs) // 4)

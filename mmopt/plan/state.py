@@ -1,8 +1,7 @@
-"""Which entries a parameter's state has, and bringing live or loaded state into that form."""
+"""Brings a parameter's live or loaded state into the form that its `Storage` asks for."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -10,9 +9,13 @@ import torch
 from torch import Tensor
 
 from ..rules.definition import Group, Rule, Slot
+from ..rules.stages import pull_back
 from ..rules.trace import trace
+from . import codes
+from .layout import BLOCK
+from .storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, MASTERS, Storage, ranges_key
 from .tensors import (
-    NARROW,
+    converted,
     has_memory,
     is_dense,
     is_plain,
@@ -22,19 +25,6 @@ from .tensors import (
     widest_dtype,
     working_dtype,
 )
-
-COUNT = "step"
-MASTERS = {
-    torch.bfloat16: ("master_low_bits", torch.int16),
-    torch.float16: ("master_weight", torch.float32),
-}
-MASTER_KEYS = tuple(key for key, _ in MASTERS.values())
-STATE_DTYPES = (None, torch.float32, torch.bfloat16)
-STORAGE_DEFAULTS: dict[str, Any] = {
-    "stochastic_rounding": True,
-    "master_weights": False,
-    "state_dtype": None,
-}
 
 
 def join_master(visible: Tensor, master: Tensor) -> Tensor:
@@ -48,30 +38,12 @@ def join_master(visible: Tensor, master: Tensor) -> Tensor:
     return (wide.view(torch.int32) + master * ordinary).view(torch.float32)
 
 
-@dataclass(frozen=True, slots=True)
-class Storage:
-    """How the tensors of one dtype in one group are kept."""
-
-    state_dtype: torch.dtype
-    master_key: str | None
-    stochastic: bool
-    counts: bool
-    wide_count: bool
-
-    @staticmethod
-    def of(rule: Rule, dtype: torch.dtype, group: Group) -> "Storage":
-        state_dtype = dtype
-        if dtype in (torch.float32, *NARROW):
-            usual = torch.float32 if dtype == torch.float16 else dtype
-            state_dtype = group.get("state_dtype") or usual
-            if state_dtype not in STATE_DTYPES:
-                raise ValueError(f"state_dtype must be one of {STATE_DTYPES}, not {state_dtype!r}")
-        keeps_master = dtype in NARROW and group.get("master_weights") and trace(rule).grad is None
-        master = MASTERS[dtype][0] if keeps_master else None
-        rounds = state_dtype in NARROW or (dtype in NARROW and master is None)
-        stochastic = rounds and bool(group.get("stochastic_rounding"))
-        counts = rule.keeps_count(group) or (stochastic and rule.counts is not None)
-        return Storage(state_dtype, master, stochastic, counts, stochastic or not rule.narrow_count)
+def exact_weight(param: Tensor, entries: Mapping[str, Any], dtype: torch.dtype) -> Tensor:
+    """A copy of the parameter, or of its master if it has one."""
+    value = laid_out_like(param, param.detach(), dtype, copy=True)
+    for master in (entries[key] for key in MASTER_KEYS if key in entries):
+        local(value).copy_(join_master(local(param).detach(), local(master)))
+    return value
 
 
 def laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
@@ -143,18 +115,20 @@ class StateBuilder(EntryChecker):
     ) -> None:
         super().__init__(param, label, loading)
         self._rule, self._group = rule, group
+        self._storage = Storage.of(rule, param, group)
         self._slots = [s for s in rule.slots_for(tuple(param.shape), group) if s.exists(group)]
         self.entries = dict(entries)
         self.started = any(entries.get(slot.key) is not None for slot in self._slots) or (
             rule.counts is not None and COUNT in entries
         )
 
-    def build(self, storage: Storage) -> dict[str, Any]:
-        rule, group = self._rule, self._group
+    def build(self) -> dict[str, Any]:
+        """All that a tensor with a gradient needs."""
+        rule, group, storage = self._rule, self._group, self._storage
         wide = widest_dtype(self._param.device)
-        self.build_master(storage)
+        self.build_idle()
         for slot in self._slots:
-            self._build_slot(slot, storage.state_dtype)
+            self._build_slot(slot)
         if storage.counts:
             if COUNT not in self.entries and self.started and rule.counts is True:
                 raise self._missing(COUNT)
@@ -169,7 +143,30 @@ class StateBuilder(EntryChecker):
                 self._build_scalar(scalar.key, self._start(scalar), wide)
         return self.entries
 
-    def build_master(self, storage: Storage) -> None:
+    def build_idle(self) -> dict[str, Any]:
+        """The entries that follow a weight whether or not it has a gradient."""
+        self._build_master()
+        if self._storage.averages:
+            self._build_average()
+        else:
+            self.entries.pop(AVERAGE, None), self.entries.pop(AVERAGE_WEIGHT, None)
+        return self.entries
+
+    def build_slow(self) -> None:
+        self._build_slot(pull_back.slots[0], required=False)
+
+    def _build_average(self) -> None:
+        param, dtype, kept = self._param, self._storage.average_dtype, self.entries.get(AVERAGE)
+        if kept is None:
+            self.entries |= {AVERAGE: exact_weight(param, self.entries, dtype), AVERAGE_WEIGHT: 0}
+        elif AVERAGE_WEIGHT not in self.entries:
+            raise self._missing(AVERAGE_WEIGHT)
+        else:
+            self.entries[AVERAGE] = self.tensor(AVERAGE, kept, dtype)
+        self._build_scalar(AVERAGE_WEIGHT, 0, widest_dtype(param.device))
+
+    def _build_master(self) -> None:
+        storage = self._storage
         kept = self.entries.get(storage.master_key or "")
         for key in MASTER_KEYS:
             if key != storage.master_key:
@@ -186,33 +183,57 @@ class StateBuilder(EntryChecker):
         else:
             self.entries[key] = self.tensor(key, kept, dtype)
 
-    def _build_slot(self, slot: Slot, dtype: torch.dtype) -> None:
-        param = self._param
-        if slot.shape is not None:
-            dtype = working_dtype(param.dtype)
-        if (value := self.entries.get(slot.key)) is not None:
-            value = self.tensor(slot.key, value, dtype, slot.shape)
+    def _build_slot(self, slot: Slot, required: bool = True) -> None:
+        param, key, coded = self._param, slot.key, slot.key in self._storage.coded
+        dtype = self._storage.state_dtype if slot.shape is None else working_dtype(param.dtype)
+        value, ranges = self.entries.get(key), self.entries.pop(ranges_key(key), None)
+        if ranges is not None or getattr(value, "dtype", None) == torch.uint8:
+            value, ranges = self._checked_codes(key, value, ranges)
+            if coded and same_layout(local(value), local(param)):
+                self.entries[key] = self.tensor(key, value, torch.uint8)
+                self.entries[ranges_key(key)] = ranges.to(local(param).device, copy=self._loading)
+                return
+            value = codes.decoded(value, ranges, slot.positive)
+        if value is not None:
+            is_real = isinstance(value, Tensor) and value.is_floating_point()
+            value = self.tensor(key, value, value.dtype if coded and is_real else dtype, slot.shape)
         elif slot.deferred:
             return
-        elif self._is_required(slot):
-            raise self._missing(slot.key)
+        elif required and self._is_required(slot):
+            raise self._missing(key)
         elif slot.start == "param":
-            value = laid_out_like(param, param.detach(), dtype, copy=True)
-            for master in (self.entries[key] for key in MASTER_KEYS if key in self.entries):
-                local(value).copy_(join_master(local(param).detach(), local(master)))
+            value = exact_weight(param, self.entries, dtype)
+        elif coded:
+            value = self._start(slot)
         elif slot.shape is None:
             start = self._start(slot) * (1 + 1j if dtype.is_complex else 1)
             value = torch.full_like(param, start, dtype=dtype)
         else:
             value = torch.full(slot.shape, self._start(slot), dtype=dtype, device=param.device)
-        self.entries[slot.key] = value
+        if coded:
+            value, self.entries[ranges_key(key)] = codes.encoded(value, param, slot.positive)
+        self.entries[key] = value
+
+    def _checked_codes(self, key: str, value: Any, ranges: Any) -> tuple[Tensor, Tensor]:
+        kinds = getattr(value, "dtype", None), getattr(ranges, "dtype", None)
+        if kinds != (torch.uint8, torch.int32) or value.shape != self._param.shape:
+            raise self._error(key, "is not the 8-bit codes and ranges that mmopt made for it")
+        if ranges.shape != (-(-local(value).numel() // BLOCK),) or not has_memory(ranges):
+            raise self._error(ranges_key(key), "does not have a range for each block")
+        # Saved codes are in row-major order, whatever strides they were given since.
+        return value.contiguous() if self._loading else value, ranges.contiguous()
 
     def _build_scalar(self, key: str, start: float, dtype: torch.dtype) -> None:
         value, device = self.entries.get(key, start), self._param.device
         if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
             value = local(value)
-            if self._loading or (value.dtype, value.device, value.ndim) != (dtype, device, 0):
-                value = value.detach().reshape(()).to(device, dtype, copy=True)
+            # One in shared memory counts for several processes, and a copy would not.
+            shared = (
+                value.is_cpu and value.is_shared() and value.dtype in (torch.float32, torch.float64)
+            )
+            fits = value.device == device and (shared or (value.dtype, value.ndim) == (dtype, 0))
+            if self._loading or not fits:
+                value = converted(value.detach().reshape(()), device, dtype, copy=True)
         elif isinstance(value, Real):
             value = torch.full((), float(value), dtype=dtype, device=device)
         else:

@@ -1,12 +1,13 @@
 """Facts about one tensor: where its memory is, and how it is laid out and sharded."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .layout import Format
 
@@ -18,7 +19,7 @@ FORMATS = {
     torch.bfloat16: Format.BFLOAT16,
     torch.float16: Format.FLOAT16,
 }
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, Parameter)
 NARROW = (torch.bfloat16, torch.float16)
 
 
@@ -53,8 +54,10 @@ class Sharding(NamedTuple):
     dims: tuple[int, ...]
 
     def all_reduce(self, values: Tensor) -> None:
+        sent = values.to(self.mesh.device_type) if values.is_cpu else values  # if offloaded
         for dim in self.dims:
-            torch.distributed.all_reduce(values, group=self.mesh.get_group(dim))
+            torch.distributed.all_reduce(sent, group=self.mesh.get_group(dim))
+        values.copy_(sent)
 
     def coordinates(self) -> tuple[int, ...]:
         return tuple(self.mesh.get_local_rank(dim) for dim in self.dims)
@@ -69,11 +72,21 @@ def sharding(tensor: Any) -> Sharding | None:
     return Sharding(mesh, dims) if dims else None
 
 
+@cache
+def is_plain_type(kind: type) -> bool:
+    """Whether it is a tensor that overrides no operator."""
+    return kind in _PLAIN_TYPES or (
+        issubclass(kind, Parameter)
+        and kind.__torch_function__ is Parameter.__torch_function__
+        and kind.__torch_dispatch__ is Parameter.__torch_dispatch__
+    )
+
+
 def is_plain(tensor: object) -> bool:
     """Whether its values are simply the bytes that its address, shape and strides describe."""
     return (
         isinstance(tensor, Tensor)
-        and type(tensor) in _PLAIN_TYPES
+        and is_plain_type(type(tensor))
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_neg())
     )
@@ -81,10 +94,30 @@ def is_plain(tensor: object) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill one run of memory, in any order."""
-    if tensor.is_contiguous():
-        return True
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
+    return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """Its axes, from the outermost in memory to the innermost."""
+    axes = range(tensor.ndim)
+    return tuple(axes if tensor.is_contiguous() else sorted(axes, key=tensor.stride, reverse=True))
+
+
+def flat(tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+    """Its elements in `order`, by default that of its memory. A view if they lie so."""
+    return tensor.permute(memory_order(tensor) if order is None else order).reshape(-1)
+
+
+def unflat(values: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    """The reverse, as a view."""
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    return values.view([shape[axis] for axis in order]).permute(inverse)
+
+
+def real(tensor: Any) -> Any:
+    """The local part, with complex numbers as pairs of real ones, as torch's optimizers do."""
+    tensor = local(tensor)
+    return torch.view_as_real(tensor) if tensor is not None and tensor.is_complex() else tensor
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:
@@ -96,9 +129,18 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
 
 def has_memory(tensor: Tensor) -> bool:
     """False for a tensor whose storage was shrunk under it, as offloading libraries do."""
-    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
-    return tensor.numel() == 0 or tensor.untyped_storage().nbytes() >= needed
+    if not (reach := tensor.numel()):
+        return True
+    if not tensor.is_contiguous():
+        reach = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    return tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + reach) * tensor.itemsize
+
+
+def is_usable(tensor: Tensor) -> bool:
+    """For a tensor that has an address: whether a kernel may go there."""
+    return not local(tensor).is_neg() and has_memory(local(tensor))
 
 
 @cache
@@ -111,16 +153,10 @@ def widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def overlapping(owned: Iterable[tuple[int, Tensor]]) -> set[int]:
-    """The owners of dense tensors that share memory with another."""
-    spans = sorted(
-        (t.get_device(), t.data_ptr(), t.nbytes, owner) for owner, t in owned if t.numel()
-    )
-    found = set()
-    furthest, holder = (-2, 0), -1
-    for device, start, size, owner in spans:
-        if (device, start) < furthest:
-            found |= {owner, holder}
-        if (device, start + size) > furthest:
-            furthest, holder = (device, start + size), owner
-    return found
+def converted(
+    tensor: Tensor, device: torch.device, dtype: torch.dtype, copy: bool = False
+) -> Tensor:
+    """Float64 is made on the side that has it: a copy that also casts goes wrong on MPS."""
+    if dtype == torch.float64:
+        return tensor.to(device).to(dtype, copy=copy)
+    return tensor.to(dtype).to(device, copy=copy)

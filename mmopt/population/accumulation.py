@@ -1,15 +1,15 @@
 """Gradients summed over a window of steps, in the optimizer's state."""
 
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..optim.checkpoint import damaged
+from ..plan.problems import grad_problem, label_of
 from ..plan.state import EntryChecker
-from ..plan.survey import grad_problem, label_of
 from ..plan.tensors import Groups, State, local, parameters_of, placement
 from ..rules.definition import Group, Rule
 
@@ -28,7 +28,11 @@ def _wide(*dtypes: torch.dtype) -> torch.dtype:
 
 
 def take_gradients(
-    rule: Rule, groups: Groups, state: State, grad_scale: Tensor | float, found_inf: Tensor | float
+    rule_of: Callable[[Group], Rule],
+    groups: Groups,
+    state: State,
+    grad_scale: Tensor | float,
+    found_inf: Tensor | float,
 ) -> None:
     """Adds each `.grad` to its sum, unscaled, and sets it to None. An overflow adds nothing.
 
@@ -45,7 +49,8 @@ def take_gradients(
         if (grad := param.grad) is None:
             continue
         if grad.is_sparse or grad.shape != param.shape:
-            if problem := grad_problem(rule, param, grad):
+            owner = next(g for g in groups if any(p is param for p in g["params"]))
+            if problem := grad_problem(rule_of(owner), param, grad):
                 raise RuntimeError(f"the gradient of {label_of(groups, position)} {problem}")
             grad = grad.to_dense()
         if placement(grad) != placement(param):
@@ -73,10 +78,9 @@ def take_gradients(
         param.grad = None
 
 
-def start_window(state: State) -> None:
-    for entries in state.values():
-        if BATCHES in entries:
-            entries[BATCHES] = 0
+def window_resets(state: State) -> list[Any]:
+    """The calls that start a new window."""
+    return [partial(each.__setitem__, BATCHES, 0) for each in state.values() if BATCHES in each]
 
 
 def loaded_entries(param: Tensor, saved: Group, label: str) -> Mapping[str, Any]:

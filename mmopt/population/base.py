@@ -1,23 +1,29 @@
 """What a population holds: its models, their groups and its settings."""
 
-import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
+from zlib import crc32
 
 from torch import Tensor
 
+from ..codegen.numbers import evaluate
 from ..optim.base import FusedOptimizer
-from ..optim.options import NOT_NEGATIVE, check_flag, check_number
-from ..plan.layout import ReportRow
-from ..plan.state import STORAGE_DEFAULTS
-from ..plan.survey import Peers
+from ..optim.options import COUNT_OR_ZERO, NOT_NEGATIVE, check_flag, check_number
+from ..plan.layout import ModelRow
+from ..plan.storage import STORAGE_DEFAULTS
+from ..plan.structure import Peers, Structure
 from ..plan.tensors import Groups
 from ..rules.definition import Group
+from ..rules.language import Node
+from ..rules.policy import schedule
+from ..rules.trace import Option
+from ..step.request import Action, Request, Schedule
 from .buckets import BucketMap, Name
 from .groups import DEFAULT_FACTOR, GROUP_OPTIONS, Override, follow_weights, with_lr_factor
 from .losses import Losses
 from .matching import KeptMatcher
 from .merging import Weights
+from .no_sync import NoSyncGuard
 from .settings import (
     COMMON,
     RATIOS,
@@ -29,8 +35,9 @@ from .settings import (
     normalised,
 )
 from .stack.module import Stack
-from .update import Passes
 
+T = TypeVar("T")
+_COSINE_UPDATES = 10000
 COUNTERS = ("step_count", "current_accumulation_step", "manual_syncs")
 PROGRESS = (*COUNTERS, *RATIOS, "state_is_placeholder")
 """Attributes that are saved in every group, where torch's tools keep them."""
@@ -50,13 +57,13 @@ class Population(FusedOptimizer):
     warmup_steps: int
     use_cosine_schedule: bool
     process_group: Any
-    step_count = current_accumulation_step = manual_syncs = 0
+    current_accumulation_step = manual_syncs = 0
     state_is_placeholder = False
 
     _models: dict[str, Any]
     """Those of this rank."""
     _weights: dict[str, float]
-    """Of all ranks' models. The core holds this very dict, so it is changed in place."""
+    """Of all ranks' models."""
     _limits: Limits
     _stack: Stack | None
     _match: KeptMatcher
@@ -64,7 +71,13 @@ class Population(FusedOptimizer):
     _lookahead: tuple[int, float] | None
     _bucket_map: BucketMap
     _losses: Losses
-    _last_logged = 0
+    _no_sync_guard: NoSyncGuard
+    _last_logged = _updates = 0
+    _has_clipped = False
+    _counts_on_device = False
+    """Set once a CUDA graph holds the step, since the host does not see its replays."""
+    _request: Request | None = None
+    """An update's, but for its number. Whatever changes a setting drops it."""
     _reassigned: frozenset[str] = frozenset()
     """The settings that were changed after the constructor had set them."""
 
@@ -77,10 +90,76 @@ class Population(FusedOptimizer):
                 # Otherwise a GradScaler would skip step(), and leave the overflow in `.grad`.
                 self._step_supports_amp_scaling = True
         super().__setattr__(name, value)
+        if name in SETTINGS or name in ("_limits", "model_weights"):
+            self._request = None
 
     def _members_changed(self) -> None:
         """Makes the core plan anew."""
-        self._passes = Passes(self.rule, self.backend, self._bucket_map, self._weights)
+        self._request = None
+        self._stepper.forget_plan()
+        self._stepper.ledger.rename(self._model_names())
+
+    def _model_names(self) -> list[str]:
+        """This rank's; then the common tensors, which are clipped as one more."""
+        return [*self._models, COMMON]
+
+    def _model_of(self, group: Group) -> str:
+        return group["model_name"] or COMMON
+
+    def _structure(self) -> Structure:
+        groups, names = self.param_groups, self._model_names()
+        numbers = {name: number for number, name in enumerate(names)}
+        return Structure(
+            list(map(self.rule_of, groups)),
+            names,
+            [numbers[self._model_of(group)] for group in groups],
+            self._peers(),
+            [
+                crc32(f"{g['model_name']}.{name}".encode())
+                for g in groups
+                for name in g["param_names"]
+            ],
+            self.process_group,
+            Option("lr_factor"),
+            Option(None, missing=self._lookahead[1] if self._lookahead else 1.0),
+        )
+
+    def _usual_request(self) -> Request:
+        if self._request is None:
+            cadence = Schedule(
+                *(self.sharing_ratio, self.grad_sync_frequency, self.reduction == "sum"),
+                *(self.sync_ratio, self.sync_frequency or 0),
+                self._lookahead[0] if self._lookahead else 0,
+                self.warmup_steps,
+                _COSINE_UPDATES * self.gradient_accumulation_steps * self.use_cosine_schedule,
+            )
+            weights = [*(self._weights[name] for name in self._models), 0.0]
+            self._request = Request(
+                Action.UPDATE, self._clip_limits(), weights=weights, schedule=cadence
+            )
+        return self._request
+
+    @property
+    def step_count(self) -> int:
+        """Updates so far. Once a CUDA graph holds the step, reading it waits for the GPU."""
+        if self._counts_on_device:
+            return self._stepper.ledger.counts(ModelRow.UPDATE)[COMMON]
+        return self._updates
+
+    @step_count.setter
+    def step_count(self, value: int) -> None:
+        check_number("step_count", value, COUNT_OR_ZERO)
+        self._updates = int(value)
+        self._stepper.ledger.models[:, ModelRow.UPDATE].fill_(value)
+
+    def _reported(self, values: Mapping[str, T]) -> dict[str, T]:
+        has_common = any(group["model_name"] is None for group in self.param_groups)
+        return {name: value for name, value in values.items() if name != COMMON or has_common}
+
+    @property
+    def skipped_steps(self) -> dict[str, int]:
+        """By name: the updates that did not move the model. Reading it waits for the GPU."""
+        return self._reported(self._stepper.ledger.counts(ModelRow.SKIPPED))
 
     @property
     def models(self) -> dict[str, Any]:
@@ -110,7 +189,7 @@ class Population(FusedOptimizer):
 
     def _clip_limits(self) -> list[float | None]:
         """One for each of this rank's models, and then one for the common tensors."""
-        limits, names = self._limits, [*self._models, COMMON]
+        limits, names = self._limits, self._model_names()
         if isinstance(limits, Mapping):
             return [limits.get(name) for name in names]
         return [limits] * len(names)
@@ -128,13 +207,9 @@ class Population(FusedOptimizer):
 
     def get_lr_multiplier(self) -> float:
         """A linear warm-up; then 1, or a cosine that falls to 0.1 and stays there."""
-        t = self.step_count
-        if t < self.warmup_steps:
-            return t / self.warmup_steps
-        if not self.use_cosine_schedule:
-            return 1.0
-        done = min(1, max(1, t - self.warmup_steps) / (10000 * self.gradient_accumulation_steps))
-        return max(0.1, (1 + math.cos(math.pi * done)) / 2)
+        *_, warmup, cosine_length = self._usual_request().schedule
+        counts = {"t": self.step_count, "warmup": warmup, "cosine_length": cosine_length}
+        return evaluate([schedule(*map(Node, counts))], lambda node: counts[node.op])[0]
 
     def _group_options(self) -> set[str]:
         return {*self.rule.options, *STORAGE_DEFAULTS, *GROUP_OPTIONS}
@@ -173,12 +248,8 @@ class Population(FusedOptimizer):
     @property
     def grad_norms(self) -> dict[str, Tensor]:
         """Each model's gradient norm before clipping, from the last update that clipped."""
-        if (engine := self._passes.clipped_by) is None:
-            return {}
-        common = [COMMON] * any(group["model_name"] is None for group in self.param_groups)
-        return dict(
-            zip([*self._models, *common], engine.report(ReportRow.NORM).float(), strict=False)
-        )
+        norms = zip(self._model_names(), self._stepper.ledger.norms(), strict=True)
+        return self._reported(dict(norms)) if self._has_clipped else {}
 
     @property
     def model_losses(self) -> dict[str, list[float]]:

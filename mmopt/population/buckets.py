@@ -1,21 +1,21 @@
 """Which tensors are peers, in this process and across ranks."""
 
-import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
-from ..plan.survey import Coupling, Peers, Remote
-from ..plan.tensors import Groups, working_dtype
+from ..plan.structure import Peers, Remote
+from ..plan.tensors import Groups, memory_order, real, working_dtype
+from ..rules.definition import Group, Rule
+from ..rules.trace import trace
 
 Name: TypeAlias = tuple[str, str]
 """A model's name and a parameter's."""
-Offer: TypeAlias = Mapping[Hashable, list[tuple[Name, bool]]]
-"""One rank's buckets, by key: each member, and whether it is 64-bit."""
+Offer: TypeAlias = Mapping[Hashable, list[tuple[Name, Remote]]]
+"""One rank's buckets, by key: each member, and how it would travel by itself."""
 
 
 @dataclass
@@ -37,10 +37,15 @@ class BucketMap:
                         yield self.keys[model][name], position, (model, name), param
             first += len(group["params"])
 
-    def offer(self, groups: Groups) -> Offer:
+    def offer(self, groups: Groups, rule_of: Callable[[Group], Rule]) -> Offer:
+        rules = [rule_of(group) for group in groups for _ in group["params"]]
         buckets = defaultdict(list)
-        for key, _, name, param in self._members(groups):
-            buckets[key].append((name, working_dtype(param.dtype) == torch.float64))
+        for key, position, name, param in self._members(groups):
+            whole = bool(rules[position].whole or trace(rules[position]).sums)
+            pairs, dtype = real(param), working_dtype(param.dtype)
+            buckets[key].append(
+                (name, Remote(tuple(pairs.shape), dtype, memory_order(pairs), whole))
+            )
         return buckets
 
     def join(self, ranks: list[Offer]) -> None:
@@ -50,13 +55,10 @@ class BucketMap:
                 offers[key].append(members)
         for key, by_rank in offers.items():
             if len(by_rank) > 1:
-                names, wide = zip(
-                    *(member for members in by_rank for member in members), strict=True
-                )
-                _, shape, is_complex = key  # type: ignore[misc]
-                real_shape = (*shape, 2) if is_complex else shape  # type: ignore[has-type]
-                dtype = torch.float64 if any(wide) else torch.float32
-                self.spanning[key] = Remote(real_shape, dtype), list(names)
+                names, remotes = zip(*(member for each in by_rank for member in each), strict=True)
+                widest = max((remote.dtype for remote in remotes), key=lambda dtype: dtype.itemsize)
+                whole = any(remote.whole for remote in remotes)
+                self.spanning[key] = remotes[0]._replace(dtype=widest, whole=whole), list(names)
 
     def buckets(self, groups: Groups) -> list[tuple[Peers, list[Name]]]:
         """Those with two or more members, and the members' names on all ranks."""
@@ -71,19 +73,3 @@ class BucketMap:
             if len(names) > 1:
                 buckets.append((Peers([position for position, _ in members], remote), names))
         return buckets
-
-    def coupling(self, groups: Groups, weights: Mapping[str, float], spans: bool) -> Coupling:
-        """Tensors of no model are clipped as one more. `spans` includes the other ranks."""
-        index = {model: number for number, model in enumerate(self.keys)}
-        peers = [peers for peers, _ in self.buckets(groups) if spans or not peers.remote]
-        return Coupling(
-            weights=[*(weights[model] for model in self.keys), 0.0],
-            model_of_group=[index.get(group["model_name"], len(index)) for group in groups],
-            peers=peers,
-            seeds=[
-                zlib.crc32(f"{group['model_name']}.{name}".encode())
-                for group in groups
-                for name in group["param_names"]
-            ],
-            process_group=self.process_group,
-        )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..backend.choice import assign
 from ..plan.tensors import parameters_of
 from .base import Population
 
@@ -22,6 +23,18 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+
+
+def _backends_of(optimizer: Population, model: str) -> list[str]:
+    """Those that have run the model's tensors, or before any step those that would."""
+    groups = {n: g for n, g in enumerate(optimizer.param_groups) if g["model_name"] == model}
+    if (plan := optimizer._stepper.plan) and (found := plan.backends(groups)):
+        return sorted(found)
+    pairs = {(optimizer.rule_of(g), param.device) for g in groups.values() for param in g["params"]}
+    types = {device.type for _, device in pairs}
+    return sorted(
+        {"torch" if r.whole else assign(optimizer.backend, r, d, types) for r, d in pairs}
     )
 
 
@@ -45,7 +58,7 @@ def summary(optimizer: Population) -> str:
                 f"{alike[name]:.3f}" if name in alike else "-",
                 f"{optimizer._weights[name]:.3f}",
                 f"{rate_of(optimizer, name):.3g}",
-                "+".join(optimizer._passes.backends_of(groups, name)),
+                "+".join(_backends_of(optimizer, name)),
             ]
         )
     sharing = f"{optimizer.sharing_ratio:g} every {optimizer.grad_sync_frequency}"
@@ -69,7 +82,7 @@ def metrics(optimizer: Population) -> dict[str, float]:
         "loss": optimizer._losses.means(),
         "lr": {name: rate_of(optimizer, name) for name in optimizer.models},
         "grad_norm": norms,
-        "updates_sat_out": optimizer._passes.updates_sat_out(),
+        "updates_sat_out": optimizer.skipped_steps,
         "distance": dict.fromkeys(optimizer.models, 0.0) | distances,
     }
     return {

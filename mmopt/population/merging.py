@@ -9,13 +9,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch.eager.member import real
-from ..dispatch.eager.pieces import Piece, piece_size, pieces
-from ..dispatch.eager.pool import Pool, across_ranks
-from ..plan.state import MASTERS, join_master
-from ..plan.survey import Peers
-from ..plan.tensors import Groups, State, local, parameters_of, placement, sharding, widest_dtype
+from ..backend.torch.member import piece_size
+from ..backend.torch.pool import Pool
+from ..plan.state import join_master
+from ..plan.storage import MASTERS
+from ..plan.structure import Peers
+from ..plan.tensors import (
+    Groups,
+    State,
+    converted,
+    local,
+    parameters_of,
+    placement,
+    real,
+    sharding,
+    widest_dtype,
+)
+from .across_ranks import across_ranks
 from .models import unwrapped_state_dict
+from .pieces import Piece, pieces
 from .ranks import gather
 
 _SAMPLED_BUCKETS, _SAMPLED_ELEMENTS = 64, 4096
@@ -43,7 +55,7 @@ class Weights:
         master = self._state.get(tensor, {}).get(MASTERS.get(tensor.dtype, ("",))[0])
         if master is not None:
             value = join_master(value, piece.of(local(master)))
-        return value.to(self._device, widest_dtype(self._device))
+        return converted(value, self._device, widest_dtype(self._device))
 
     def _pools(
         self,

@@ -6,16 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..dispatch.choice import check_backend
-from ..dispatch.engine import is_capturing
+from ..backend.choice import check_backend
 from ..optim.options import check_choice, check_flag
 from ..optim.registry import resolve_rule
 from ..optim.single import RuleOptimizer
-from ..plan.block import Settings
-from ..plan.state import STORAGE_DEFAULTS
-from ..plan.tensors import Groups, parameters_of
+from ..plan.storage import STORAGE_DEFAULTS
+from ..plan.tensors import Groups
 from ..rules.definition import Group
-from . import accumulation, cautions, diagnostics, membership, ranks, saving
+from . import cautions, diagnostics, membership, ranks, saving, updating
 from . import groups as grouping
 from .base import Population
 from .buckets import BucketMap
@@ -187,7 +185,9 @@ class MultiModelOptimizer(Population):
             by_model,
             [override.glob for override in self._overrides],
             matched,
-            {} if self.process_group is None else self._bucket_map.offer(groups),
+            {}
+            if self.process_group is None
+            else self._bucket_map.offer(groups, lambda g: self.rule_of(defaults | g)),
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -196,64 +196,18 @@ class MultiModelOptimizer(Population):
             cautions.warn_of_coupling(self, self._cautions)
 
     def _update(self) -> None:
-        if is_capturing():
-            raise RuntimeError(
-                "MultiModelOptimizer cannot be captured in a CUDA graph: it counts updates on the "
-                "host, to decide when to share, sync and accumulate. Call step() outside the graph."
-            )
         if not self.state and saving.called_by_dcp():
             saving.make_placeholder_state(self)
-            return
-        groups, state, grads, scaling = self.param_groups, self.state, None, self._scaling()
-        if self.gradient_accumulation_steps > 1 or self.current_accumulation_step:
-            self._no_sync_guard.check(groups)
-            params = parameters_of(groups)
-            pairs = zip(params, accumulation.sums(params, state), strict=True)
-            self._passes.check(groups, state, [s if p.grad is None else p.grad for p, s in pairs])
-            accumulation.take_gradients(self.rule, groups, state, **scaling)
-            if self.current_accumulation_step + 1 < self.gradient_accumulation_steps:
-                self.current_accumulation_step += 1
-                return
-            grads, scaling = accumulation.sums(params, state), {}  # the sums are unscaled
-        if self.state_is_placeholder:
-            saving.drop_placeholder_state(self)
-
-        max_norm = self._limits
-        if isinstance(max_norm, Mapping):
-            raise NotImplementedError("the kernels take one clip_grad_norm for all models")
-        self.step_count = t = self.step_count + 1
-        try:
-            syncs = self.sync_frequency is not None and t % self.sync_frequency == 0
-            settings = Settings(
-                max_norm=max_norm,
-                lr_multiplier=self.get_lr_multiplier(),
-                sharing_ratio=0 if t % self.grad_sync_frequency else self.sharing_ratio,
-                share_sum=self.reduction == "sum",
-                sync_ratio=self.sync_ratio if syncs else 0,
-                salt=t + self.manual_syncs,
-                **scaling,
-            )
-            k, alpha = self._lookahead or (1, None)
-            self._passes.update(groups, state, settings, grads, None if (t - 1) % k else alpha)
-        except Exception:
-            self.step_count = t - 1
-            raise
-        if grads is not None:
-            accumulation.start_window(state)
-            self.current_accumulation_step = 0
+        else:
+            updating.step(self)
 
     def share_gradients(self) -> None:
         """Blends each `.grad` with its peers' now, in place."""
-        settings = Settings(sharing_ratio=self.sharing_ratio, share_sum=self.reduction == "sum")
-        self._passes.share(self.param_groups, settings)
+        updating.share(self)
 
     def synchronize_similar_parameters(self) -> None:
-        """Blends each weight with its peers' now, whether or not sync is on."""
-        salt = self.step_count + self.manual_syncs + 1
-        self._passes.sync(
-            self.param_groups, self.state, Settings(sync_ratio=self.sync_ratio, salt=salt)
-        )
-        self.manual_syncs += 1
+        """Blends each weight with its peers' now, whatever the rate and whether or not sync is on."""
+        updating.sync(self)
 
     def copy_model(self, source: str, target: str) -> None:
         """Gives `target` the weights, buffers and optimizer state of `source`. Its options stay."""

@@ -9,10 +9,10 @@ from torch import Tensor
 from ..optim import checkpoint
 from ..optim.checkpoint import damaged
 from ..optim.options import COUNT_OR_ZERO, check_flag, check_number
-from ..optim.slow_weights import SLOW, loaded_slow
-from ..plan.block import Settings
+from ..plan.storage import SLOW
 from ..plan.tensors import parameters_of
 from ..rules.definition import Group
+from ..step.stepper import Subject
 from . import accumulation
 from .base import COUNTERS, PROGRESS, SETTINGS_KEY, Population
 from .groups import GROUP_OPTIONS, with_lr_factor
@@ -41,14 +41,15 @@ def make_placeholder_state(optimizer: Population) -> None:
     if _is_spread(optimizer):
         return  # refused when saved; an error here would leave DCP's rates of 0 in the groups
     groups, state = optimizer.param_groups, optimizer.state
-    alpha = optimizer._lookahead[1] if optimizer._lookahead else None
-    optimizer._passes.update(groups, state, Settings(), None, alpha)
+    request = optimizer._usual_request()._replace(update=1)
+    optimizer._stepper.prepare(Subject(groups, state, optimizer._structure), request)
     for param in parameters_of(groups):
         if param.grad is not None:
             state.setdefault(param, {})  # DCP wants an entry even where the rule keeps nothing
     if optimizer.gradient_accumulation_steps > 1:
-        accumulation.take_gradients(optimizer.rule, groups, state, 1.0, 0.0)
-        accumulation.start_window(state)
+        accumulation.take_gradients(optimizer.rule_of, groups, state, 1.0, 0.0)
+        for reset in accumulation.window_resets(state):
+            reset()
     optimizer.state_is_placeholder = True
 
 
@@ -144,7 +145,7 @@ def loaded_entries(
     others = (accumulation.SUM, accumulation.BATCHES, *([SLOW] if optimizer._lookahead else []))
     rule = optimizer.rule_of(group)
     entries = checkpoint.loaded_entries(rule, param, group, saved, label, others)
-    entries |= loaded_slow(param, group, saved, label)
+    entries |= checkpoint.loaded_slow(param, group, saved, label)
     return {**entries, **accumulation.loaded_entries(param, saved, label)}
 
 
@@ -156,6 +157,7 @@ def restore(optimizer: Population) -> None:
     # Past the warnings, which would make ranks wait for each other.
     for name, value in ({key: groups[0][key] for key in PROGRESS} | settings).items():
         Population.__setattr__(optimizer, name, value)
+    optimizer._request, optimizer._stepper.ranks_have_met = None, False
     optimizer._losses, optimizer._last_logged = Losses(optimizer._models), optimizer.step_count
     for group in groups:
         group[SETTINGS_KEY] = []

@@ -2,6 +2,7 @@
 
 from . import a2grad, adam, aggmo, classic, layerwise, momentum, ranger, recent, stages
 from .definition import Rule
+from .tuned import TUNED
 
 COMPILED: tuple[Rule, ...] = tuple(
     dict.fromkeys(
@@ -10,7 +11,4 @@ COMPILED: tuple[Rule, ...] = tuple(
         for value in vars(family).values()
         if isinstance(value, Rule)
     )
-)
-
-FOR_BFLOAT16 = (adam.adam, adam.adamw)
-"""These get a third kernel, for all-bfloat16 tensors. Others use the one that reads formats."""
+) + tuple(TUNED.values())

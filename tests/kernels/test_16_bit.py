@@ -9,7 +9,8 @@ from reference import assert_same, snapshot
 
 import mmopt
 from mmopt.plan.layout import TILE
-from mmopt.plan.state import MASTERS, join_master
+from mmopt.plan.state import join_master
+from mmopt.plan.storage import MASTERS
 
 NARROW = [torch.bfloat16, torch.float16]
 

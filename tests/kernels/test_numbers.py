@@ -115,7 +115,8 @@ def test_an_overflow_on_the_first_step_leaves_no_trace(target, options, dtype):
         give_grads(lucky, unlucky)
         for optimizer in optimizers:
             optimizer.step()
-    assert_same(*map(snapshot, optimizers))
+    assert [optimizer.skipped_steps for optimizer in optimizers] == [0, 1]
+    assert_same(*((each["params"], each["state"]) for each in map(snapshot, optimizers)))
 
 
 def test_unscaling_comes_before_clipping(target):

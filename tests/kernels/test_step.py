@@ -146,7 +146,7 @@ def test_settings_changed_between_steps(target):
     _, optimizer = population(target, [(9,)])
     changes = [
         lambda: None,
-        lambda: optimizer.model_weights.update(a=0.9),
+        lambda: setattr(optimizer, "model_weights", {"a": 2.7}),
         lambda: setattr(optimizer, "sync_frequency", 1),
         lambda: setattr(optimizer, "model_weights", {"b": 5}),
         lambda: setattr(optimizer, "clip_grad_norm", 0.1),
@@ -180,8 +180,9 @@ def test_one_models_bad_gradient_stays_its_own(target, poison, clip):
     optimizer.step()
     if clip:
         reference.check()
-        assert torch.equal(a[0], before)
-        assert [optimizer.metrics()[f"updates_sat_out/{name}"] for name in "abc"] == [1, 0, 0]
+        skipped = poison != 1e30  # which is finite, and is clipped
+        assert torch.equal(a[0], before) == skipped
+        assert [optimizer.metrics()[f"updates_sat_out/{name}"] for name in "abc"] == [skipped, 0, 0]
     for name, model in (("b", b), ("c", c)):
         assert model[0].isfinite().all()
         assert_near(optimizer.state[model[0]]["exp_avg"], reference.state[name, "p0"]["exp_avg"])
@@ -282,8 +283,9 @@ def test_sharing_and_sync_on_request(target):
     give_grads(params_of(optimizer))
     a[1].grad = a[1].grad.T.contiguous().T
     reference = Reference(optimizer)
-    grads = reference.blend({name: wide(p.grad) for name, p, _ in reference.tensors()}, 0.2)
-    weights = reference.blend(reference.weights, 0.1)
+    grads = {name: wide(p.grad) for name, p, _ in reference.tensors()}
+    grads = reference.blend(grads, reference.sharing_ratios(grads))
+    weights = reference.blend(reference.weights, dict.fromkeys("abc", 0.1))
     optimizer.share_gradients()
     optimizer.synchronize_similar_parameters()
     for name, param, _ in reference.tensors():

@@ -19,8 +19,8 @@ from reference import assert_near, assert_same, snapshot, wide
 from torch.nn import Parameter
 
 import mmopt
-from mmopt.plan import tables
-from mmopt.plan.layout import CHUNK, TILE, BucketRow, TensorRow
+from mmopt.backend import kernels
+from mmopt.plan.layout import CHUNK, TILE
 
 COUPLED = {"clip_grad_norm": 1.0, "sync_frequency": 1}
 
@@ -209,7 +209,13 @@ def test_a_tensor_subclass(target):
     class Tagged(Parameter):
         pass
 
-    params = [Tagged(torch.randn(4, device=target.device)), *make_params([(4,)], target.device)]
+    class Watched(torch.Tensor):
+        """Has a __torch_function__, as every subclass of Tensor but Parameter's does."""
+
+    params = [Tagged(torch.randn(4, device=target.device))]
+    run_beside_reference(optimizer := adamw(params, target, clip_grad_norm=1))
+    assert backends_used(optimizer) == {target.backend}
+    params.append(Watched._make_subclass(Watched, torch.randn(4, device=target.device), True))
     run_beside_reference(optimizer := adamw(params, target, clip_grad_norm=1))
     assert backends_used(optimizer) == {target.backend, "torch"}
 
@@ -296,13 +302,11 @@ def test_offsets_beyond_32_bits(target, monkeypatch):
     if target.backend == "torch" or target.device != "cpu":
         pytest.skip("for kernels on host memory; test_limits.py steps a whole such tensor")
     skipped, tail = 2**32 + CHUNK, TILE + 5
-    build = tables.Tables.__init__
+    all_tiles = kernels._tiles
 
-    def only_the_tail(self, *arguments):
-        build(self, *arguments)
-        self.arrays["buckets"][BucketRow.FIRST_TILE] = -skipped // TILE
-        self.arrays["tensors"][TensorRow.FIRST_CHUNK] = -skipped // CHUNK
-        self.sizes.update(tile_count=2, chunk_count=1)
+    def only_the_tail(owners, counts):
+        tiles, starts = all_tiles(owners, counts)
+        return tiles[-2:].copy(), starts
 
     def enormous():
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
@@ -310,7 +314,7 @@ def test_offsets_beyond_32_bits(target, monkeypatch):
             mmap.mmap(-1, 4 * (skipped + tail), flags=flags), dtype=torch.float32
         )
 
-    monkeypatch.setattr(tables.Tables, "__init__", only_the_tail)
+    monkeypatch.setattr(kernels, "_tiles", only_the_tail)
     param = Parameter(enormous())
     param.grad = enormous()
     param.grad[skipped:] = 2

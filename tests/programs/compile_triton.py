@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import mmopt
-from mmopt.dispatch import choice
+from mmopt.backend import choice
 
 compiled = {}
 

@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import mmopt
-from mmopt.dispatch.eager import pool
+from mmopt.step import exchange
 
 RANK, WORLD, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
 COUPLED = {**ADAM, "clip_grad_norm": 0.5, "sync_frequency": 2}
@@ -299,7 +299,7 @@ def spread(**options):
 
 
 def population():
-    pool._WAVE["cpu"] = 100_000  # so that a step has several
+    exchange.WAVE_SIZES["cpu"] = 100_000  # so that a step has several
     for options, oracle in [
         ({"sync_frequency": 2}, {}),
         ({"sync_frequency": 2, "clip_grad_norm": 1.0, "reduction": "sum"}, {}),

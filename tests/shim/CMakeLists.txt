@@ -4,9 +4,8 @@ set(sanitizers -fsanitize=address,alignment,bounds,shift -fno-sanitize-recover=a
 target_compile_options(common INTERFACE ${sanitizers} -O0 -g1)
 target_link_options(common INTERFACE ${sanitizers})
 
-set(kernels ${CMAKE_SOURCE_DIR}/csrc/cuda/stages.cu)
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
-pybind11_add_module(_cuda NO_EXTRAS ${kernels} ${CMAKE_SOURCE_DIR}/csrc/cuda/module.cpp)
+set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX GENERATED ON)
+pybind11_add_module(_cuda NO_EXTRAS ${cuda_sources} ${CMAKE_SOURCE_DIR}/csrc/cuda/module.cpp)
 target_include_directories(_cuda BEFORE PRIVATE .)
-target_compile_definitions(_cuda PRIVATE MMOPT_BUILT_FOR="the host")
+target_compile_definitions(_cuda PRIVATE MMOPT_BUILT_FOR="the host" MMOPT_TOOLKIT=0)
 target_link_libraries(_cuda PRIVATE common)

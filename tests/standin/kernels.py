@@ -64,7 +64,7 @@ def shadow(triton_class, native_class):
 
 def install():
     from mmopt import _cpu
-    from mmopt.dispatch import native, triton
+    from mmopt.backend import native, triton
 
     def probe(device, stream):
         assert library.launch(stream) == 0

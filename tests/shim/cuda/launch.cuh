@@ -8,13 +8,15 @@
 #include <stdexcept>
 #include <vector>
 
-#include "core/tables.h"
+#include "core/kernels.h"
+#include "cuda/lanes.cuh"
 
 // Saves the callee-saved registers on this stack, and goes on from those on another. swapcontext
 // would make a system call each time, and have the sanitizer clear the whole stack's shadow.
 extern "C" void shim_switch(void** from, void* to);
 asm(R"(
 .pushsection .text
+.weak shim_switch
 shim_switch:
   push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
   mov %rsp, (%rdi)
@@ -36,7 +38,7 @@ inline thread_local std::vector<Fiber> fibers(256);
 inline thread_local void* scheduler;
 inline thread_local std::function<void()> thread_body;
 
-void wait(Waits what) {
+inline void wait(Waits what) {
   fibers[threadIdx.x].waits = what;
   shim_switch(&fibers[threadIdx.x].resume_at, scheduler);
 }
@@ -81,12 +83,12 @@ namespace mmopt::gpu {
 
 // Blocks run last to first, so that a result which depends on their order differs from the CPU's.
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int64_t /*device*/,
-            Queue /*stream*/, const Arguments&... arguments) {
+void launch_on(int64_t /*device*/, void (*kernel)(Parameters...), int64_t blocks, Queue /*stream*/,
+               const Arguments&... arguments) {
   shim::thread_body = [&] { kernel(arguments...); };
   for (int64_t block = blocks - 1; block >= 0; --block) {
     blockIdx.x = unsigned(block);
-    shim::run_block(threads, block % 2);
+    shim::run_block(kThreads, block % 2);
   }
 }
 

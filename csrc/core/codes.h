@@ -1,0 +1,116 @@
+// The two 8-bit formats; docs/8-bit.md defines them. Each kBlock codes have one `range`.
+//
+// Both keep the top bits of a float32, less a base, so rounding is an integer addition of noise,
+// and every value is exactly a bfloat16. NaN and inf have codes of their own, and stay out of the
+// range. A bit of the range says that the block has one, so other blocks pay nothing for them.
+#pragma once
+
+#include "core/math.h"
+#include "layout.h"
+
+namespace mmopt::MMOPT_TARGET {
+
+constexpr uint32_t kInfinityBits = 0x7F800000, kLeastNormalBits = 0x00800000;
+
+// For second moments: 0 is exactly 0, and the codes up to kTop are evenly spaced bit patterns that
+// end at the block's largest value. What lies below them becomes 1, so an update errs on the small
+// side.
+struct PositiveCodes {
+  static constexpr int kFormat = Format::kPositive8;
+
+  // A negative number would be no second moment: its bits are beyond kInfinityBits, as NaN's are.
+  static MMOPT_INLINE Words size_of(Floats x) { return as_words(x + splat(0)); }
+
+  static MMOPT_INLINE uint32_t range_of(uint32_t least, uint32_t most) {
+    least = least < kLeastNormalBits ? kLeastNormalBits : least;
+    most = most < least ? least : most;
+    int shift = 16;
+    MMOPT_UNROLL
+    for (int s = 16; s < Codes::kMostShift; ++s) {
+      shift += ((most + (1 << s) - 1) >> s) - (least >> s) >= Codes::kTop;
+    }
+    return ((((most + (1 << shift) - 1) >> shift) - Codes::kTop) << shift) | shift;
+  }
+
+  static MMOPT_INLINE Words encode(Floats x, uint32_t range, Words noise) {
+    const int shift = range & Codes::kShift;
+    const uint32_t base = range & ~0xFFFFu, first = base + (1 << shift);
+    const uint32_t floor = int32_t(first) < int32_t(kLeastNormalBits) ? kLeastNormalBits : first;
+    const Words size = size_of(x);
+    const Words kept = larger(size, words(floor)) - words(base) + (noise << (shift - 16));
+    const Words code = zero_unless(size != words(0), kept >> shift);
+    if (!(range & Codes::kSpecial)) return code;
+    const Mask infinite = size == words(kInfinityBits);
+    return select(size < words(kInfinityBits), code,
+                  select(infinite, words(Codes::kInfinity), words(Codes::kNan)));
+  }
+
+  static MMOPT_INLINE Floats decode(Words code, uint32_t range) {
+    const Words bits = (code << (range & Codes::kShift)) + words(range & ~0xFFFFu);
+    const Floats x = as_floats(zero_unless(code != words(0), bits));
+    if (!(range & Codes::kSpecial)) return x;
+    const Floats finite = select(code == words(Codes::kNan), not_a_number(), x);
+    return select(code == words(Codes::kInfinity), as_floats(words(kInfinityBits)), finite);
+  }
+};
+
+// For all else: a sign, four bits of exponent and three of mantissa, with subnormals below twice
+// the block's `unit`. Moving those into the binade of the unit lets one addition round them too.
+struct SignedCodes {
+  static constexpr int kFormat = Format::kSigned8;
+  static constexpr int kDropped = 20;
+
+  static MMOPT_INLINE Words size_of(Floats x) { return magnitude_bits(x); }
+
+  // The unit is at least 2^-123, so that the smallest code is a normal float32.
+  static MMOPT_INLINE uint32_t range_of(uint32_t /*least*/, uint32_t most) {
+    const int exponent = int((most + (1 << kDropped) - 1) >> 23) - 15;
+    return uint32_t(exponent < 4 ? 4 : exponent) << 23;
+  }
+
+  static MMOPT_INLINE Words encode(Floats x, uint32_t range, Words noise) {
+    const Words unit = words(range & ~0xFFFFu);
+    const Floats size = magnitude(x);
+    const Floats moved = multiply_add<true>(size, splat(0.5f), as_floats(unit));
+    const Words kept = as_words(larger(size, moved)) - unit + (noise << (kDropped - 16));
+    const Words bare = kept >> kDropped;
+    const Words code = bare | ((as_words(x) >> 24) & words(0x80));
+    if (!(range & Codes::kSpecial)) return code;
+    return select(size < as_floats(words(kInfinityBits)), zero_unless(bare != words(0), code),
+                  words(Codes::kSignedNan));
+  }
+
+  static MMOPT_INLINE Floats decode(Words code, uint32_t range) {
+    const Words unit = words(range & ~0xFFFFu);
+    const Floats moved = as_floats(((code & words(0x7F)) << kDropped) + unit);
+    const Floats above = moved - as_floats(unit);
+    const Words size = as_words(smaller(moved, above + above));
+    const Floats x = as_floats(size | ((code << 24) & words(0x80000000)));
+    if (!(range & Codes::kSpecial)) return x;
+    return select(code == words(Codes::kSignedNan), not_a_number(), x);
+  }
+};
+
+// The range of a block, of which this worker holds `packs`. Lanes beyond the tensor hold 0.
+template <class Codec>
+MMOPT_INLINE uint32_t range_of(const Floats* values, int packs) {
+  // Less one, 0 is the largest word, and so is left out of the minimum.
+  Words below_least = words(~0u), most = words(0);
+  for (int i = 0; i < packs; ++i) {
+    const Words size = Codec::size_of(values[i]);
+    below_least = smaller(below_least, size - words(1)), most = larger(most, size);
+  }
+  uint32_t top = largest_in_block(most), special = 0;
+  if (top >= kInfinityBits) {
+    most = words(0), special = Codes::kSpecial;
+    for (int i = 0; i < packs; ++i) {
+      const Words size = Codec::size_of(values[i]);
+      most = larger(most, zero_unless(size < words(kInfinityBits), size));
+    }
+    top = largest_in_block(most);
+  }
+  const uint32_t least = Codec::kFormat == Format::kPositive8 ? smallest_in_block(below_least) : 0;
+  return Codec::range_of(least < top ? least + 1 : top, top) | special;
+}
+
+}  // namespace mmopt::MMOPT_TARGET

@@ -1,0 +1,18 @@
+// Instructions that CUDA C++ has no name for. The tests swap this header for one in plain C++.
+#pragma once
+
+#include <cstdint>
+
+namespace mmopt::gpu {
+
+__device__ __forceinline__ float rough_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float rough_root(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace mmopt::gpu

@@ -1,0 +1,87 @@
+// Each rule's kernels: a thread per tensor to prepare, and a block per tile. The build generates
+// several sources that include this, each for some of the rules, so that they compile in parallel.
+#pragma once
+
+#include <cuda/launch.cuh>
+
+#include "cuda/pool.cuh"
+#include "cuda/reduce.cuh"
+
+#include "core/tile.h"
+#include "rules.h"
+
+namespace mmopt::gpu {
+
+// Four blocks on a multiprocessor leave each thread 64 registers, which the tuned kernels fit.
+template <class Rule, int kVariant>
+constexpr int kResidentBlocks = Rule::kTuned && kVariant != Variant::kAny ? 4 : 1;
+
+template <class Rule>
+__global__ void __launch_bounds__(kThreads) prepare_kernel(const Launch launch, bool commit) {
+  const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  Coefficients<Rule> coefs;
+  if (index < launch.member_count) {
+    prepare_member<Rule>(launch, launch.first_member + index, commit, coefs);
+  }
+}
+
+template <class Rule, int kVariant, bool kPeers>
+__global__ void __launch_bounds__(kThreads) measure_kernel(const Launch launch) {
+  Pool pool;
+  Tile<Rule, kVariant, kPeers>(launch, blockIdx.x, pool).measure();
+}
+
+template <class Rule, int kVariant, bool kPeers>
+__global__ void __launch_bounds__(kThreads, (kResidentBlocks<Rule, kVariant>))
+    update_kernel(const Launch launch) {
+  Pool pool;
+  Tile<Rule, kVariant, kPeers>(launch, blockIdx.x, pool).update();
+}
+
+// Calls `body` with the variant and whether there are peers, as constants. With peers, only a tuned
+// rule's float32 and bfloat16 have kernels of their own.
+template <class Rule, class Body>
+void with_kernel_traits(const Launch& launch, const Body& body) {
+  const auto among_peers = [&](auto variant) { body(variant, std::true_type{}); };
+  if (launch.bucket_size == 1 && !launch.pool) {
+    with_variant<Rule::kTuned>(launch.variant,
+                               [&](auto variant) { body(variant, std::false_type{}); });
+  } else if constexpr (Rule::kTuned) {
+    with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, among_peers);
+  } else {
+    with_variant_among<>(launch.variant, among_peers);
+  }
+}
+
+template <class Rule>
+void prepare(const Launch& launch, bool commit, Queue stream) {
+  launch_on(launch.device, prepare_kernel<Rule>, (launch.member_count + kThreads - 1) / kThreads,
+            stream, launch, commit);
+}
+
+template <class Rule>
+void measure(const Launch& launch, Queue stream) {
+  if constexpr (Rule::kSums > 0) {
+    with_kernel_traits<Rule>(launch, [&](auto variant, auto peers) {
+      launch_on(launch.device,
+                measure_kernel<Rule, decltype(variant)::value, decltype(peers)::value>,
+                launch.tile_count, stream, launch);
+    });
+  }
+}
+
+template <class Rule>
+void update(const Launch& launch, Queue stream) {
+  with_kernel_traits<Rule>(launch, [&](auto variant, auto peers) {
+    launch_on(launch.device, update_kernel<Rule, decltype(variant)::value, decltype(peers)::value>,
+              launch.tile_count, stream, launch);
+  });
+}
+
+#define MMOPT_DEFINE_KERNELS(name)                                            \
+  RuleKernels name##_kernels() {                                              \
+    return {rules::name::kDigest, prepare<rules::name>, measure<rules::name>, \
+            update<rules::name>};                                             \
+  }
+
+}  // namespace mmopt::gpu

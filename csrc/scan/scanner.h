@@ -1,9 +1,0 @@
-#pragma once
-
-#include <pybind11/pybind11.h>
-
-namespace mmopt {
-
-void bind_scanner(pybind11::module_& module);
-
-}  // namespace mmopt

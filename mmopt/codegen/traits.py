@@ -1,0 +1,60 @@
+"""What the generic kernels need to know of a rule at compile time."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from ..rules.definition import Rule
+from ..rules.language import Node, in_order
+from ..rules.trace import trace
+
+
+class Traits(NamedTuple):
+    options: int
+    coefs: int
+    slots: int
+    scalars: int
+    sums: int
+    measure_reads: int
+    """A bit for the parameter, for the gradient and for each slot."""
+    update_reads: int
+    optional_slots: int
+    """A bit for each slot."""
+    coded_slots: int
+    positive_slots: int
+    writes_param: bool
+    stores_grad: bool
+    reads_grad: bool
+    """If so it runs on tensors that have a gradient; otherwise on all that can train."""
+    reads_norm: bool
+    does_anything: bool
+
+
+def _reads(roots: Sequence[Node]) -> int:
+    first_bit = {"param": 0, "grad": 1, "slot": 2}
+    return sum({1 << first_bit[n.op] + int(n.value) for n in in_order(roots) if n.op in first_bit})
+
+
+def _bits(flags: Iterable[object]) -> int:
+    return sum(bool(flag) << index for index, flag in enumerate(flags))
+
+
+@cache
+def traits_of(rule: Rule) -> Traits:
+    program = trace(rule)
+    stored = [node for node in (program.param, program.grad) if node is not None] + [*program.slots]
+    slots = () if rule.whole else rule.slots
+    reads = _reads([*stored, *program.sums])
+    return Traits(
+        *map(len, (program.options, program.coefs, program.slots, program.scalars, program.sums)),
+        measure_reads=_reads(program.sums),
+        update_reads=_reads(stored),
+        optional_slots=_bits(slot.when for slot in slots),
+        coded_slots=_bits(slot.wide is not True and slot.start != "param" for slot in slots),
+        positive_slots=_bits(slot.positive for slot in slots),
+        writes_param=program.param is not None,
+        stores_grad=program.grad is not None,
+        reads_grad=rule.counts is not None or bool(reads & 2),
+        reads_norm=program.needs_norm,
+        does_anything=rule.counts is not None or bool(reads),
+    )

@@ -1,1 +1,0 @@
-"""Runs a rule over a plan. Nothing here knows of model names or schedules."""

@@ -1,1 +1,0 @@
-"""The `torch` backend: the same stages in plain PyTorch, for any device, dtype and layout."""

@@ -1,0 +1,268 @@
+"""The plan: a row for every parameter, and for each one that trains, where it is worked on.
+
+It is a cache; `param_groups` and `state` are the truth. It holds no tensor of theirs.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..rules.definition import Rule
+from ..rules.trace import Option, trace
+from ..rules.tuned import fastest_forms
+from .args import StepArgs
+from .guard import Terms
+from .layout import ModelArgs, Scaling, SourceRow, TensorRow, Wants
+from .problems import label_of, param_problem
+from .storage import STORAGE_DEFAULTS, Storage
+from .structure import ONE, Stacked, Structure
+from .tensors import (
+    FORMATS,
+    Groups,
+    Sharding,
+    is_dense,
+    is_plain,
+    local,
+    memory_order,
+    placement,
+    real,
+    sharding,
+)
+
+Indices: TypeAlias = NDArray[np.int64]
+Assign: TypeAlias = Callable[[Rule, torch.device], str]
+
+_SWITCHES = (*STORAGE_DEFAULTS, "differentiable", "share", "model_name", "rule")
+
+
+class Home(NamedTuple):
+    """Where tensors of one kind are worked on."""
+
+    backend: str
+    device: torch.device
+    sharding: Sharding | None
+    rule: Rule
+    storage: Storage
+    slots: tuple[bool, ...]
+    """Which of a fused rule's slots they have."""
+
+
+class Bucket(NamedTuple):
+    positions: list[int]
+    remote: int | None
+    """Its number among those that span ranks."""
+
+
+@cache
+def _options(rule: Rule, factor: Option, alpha: Option) -> tuple[Option, ...]:
+    """A group's Numbers."""
+    lr = ONE if rule.rateless else Option("lr", missing=None if rule.options.get("lr") else 1.0)
+    return lr, factor, Option("ema_decay", missing=0.0), alpha, *trace(rule).options
+
+
+def repeated(params: Sequence[Tensor]) -> list[int]:
+    """The positions of tensors that are listed earlier too."""
+    identities = list(map(id, params))
+    if len(set(identities)) == len(identities):
+        return []
+    first = {identity: at for at, identity in reversed(list(enumerate(identities)))}
+    return [at for at, identity in enumerate(identities) if first[identity] != at]
+
+
+class Plan:
+    def __init__(
+        self, groups: Groups, structure: Structure, stacked: Stacked | None, guard_type: Any
+    ) -> None:
+        self.structure, self.stacked_positions = structure, stacked and stacked.positions
+        forms = fastest_forms(structure.rules, groups)
+        self.rules = [forms[rule] for rule in structure.rules]
+        readers = [
+            (
+                _options(form, structure.lr_factor, structure.slow_alpha),
+                (*rule.switches, *_SWITCHES),
+            )
+            for rule, form in forms.items()
+        ]
+        reader_of_group = list(map(list(forms).index, structure.rules))
+        *self.first_number, numbers = accumulate(
+            (len(readers[reader][0]) for reader in reader_of_group), initial=len(Scaling)
+        )
+        sizes = [len(group["params"]) for group in groups]
+        words = max((2 * len(r.slots) + len(r.scalars) for r in forms), default=0)
+        self.args = args = StepArgs(
+            len(structure.models), numbers, sum(sizes), len(TensorRow) + words
+        )
+
+        self.group_of = np.repeat(np.arange(len(groups)), sizes)
+        self._row_list = np.arange(sum(sizes))
+        self.seeds = self._row_list if structure.seeds is None else np.array(structure.seeds)
+        args.rows[:, TensorRow.OPTIONS] = np.array(self.first_number, int)[self.group_of]
+        args.rows[:, TensorRow.SEED] = self.seeds
+        if structure.model_of_group is not None:
+            args.rows[:, TensorRow.MODEL] = np.array(structure.model_of_group)[self.group_of]
+        self._list_sources(groups, stacked)
+
+        self.homes: list[Home] = []
+        self.home_of = np.full(sum(sizes), -1)
+        """By position; negative until it is placed."""
+        self.unfused: set[int] = set()
+        """Sources that have shown that no kernel can take them."""
+        self.repeats: list[int] = []
+        self._known: dict[tuple[Any, ...], tuple[int, int]] = {}
+        self.guard = guard_type(
+            Terms(
+                *map(args.address, ("numbers", "model_args", "rows")),
+                *(table.ctypes.data for table in (self.sources, self._row_list)),
+                *(args.rows.shape[1], len(structure.models), len(self.sources)),
+                *(sizes, readers, reader_of_group),
+            )
+        )
+
+    def _list_sources(self, groups: Groups, stacked: Stacked | None) -> None:
+        structure, count = self.structure, len(stacked.tensors if stacked else self._row_list)
+        self.sources = sources = np.zeros((count, len(SourceRow)), np.int64)
+        sources[:, SourceRow.FIRST] = self.source_of = self._row_list.copy()[:count]
+        if stacked:
+            slices = np.array(list(map(len, stacked.positions)))
+            self._row_list = np.concatenate(stacked.positions)
+            self.source_of = np.repeat(np.arange(count), slices)[np.argsort(self._row_list)]
+            sources[:, SourceRow.FIRST] = slices.cumsum() - slices
+            sources[:, SourceRow.SLICES] = slices * (slices > 1)
+        self.first_position = self._row_list[sources[:, SourceRow.FIRST]]
+        averages = np.array([group.get("ema_decay") is not None for group in groups], int)
+        visits = Wants.NEW | Wants.SLOW | averages * Wants.AVERAGE
+        sources[:, SourceRow.VISITS] = visits[self.group_of[self.first_position]]
+        sources[:, SourceRow.KIND] = -1
+
+        self.remotes = [peers.remote for peers in structure.peers if peers.remote]
+        numbers = iter(range(len(self.remotes)))
+        self.buckets = [Bucket(p, remote and next(numbers)) for p, remote in structure.peers]
+        self._bucket_of = {at: bucket for bucket in self.buckets for at in bucket.positions}
+        if coupled := list(self._bucket_of):
+            sources[self.source_of[coupled], SourceRow.VISITS] |= Wants.SYNC
+            self.args.models[self.args.rows[coupled, TensorRow.MODEL], ModelArgs.COUPLED] = 1
+
+    def backends(self, groups: Iterable[int] | None = None) -> set[str]:
+        """Those that take the tensors of these groups, or of all."""
+        homes = (
+            self.home_of if groups is None else self.home_of[np.isin(self.group_of, list(groups))]
+        )
+        return {self.homes[home].backend for home in set(homes.tolist()) if home >= 0}
+
+    def positions_of(self, source: int) -> Indices:
+        first, slices = self.sources[source, [SourceRow.FIRST, SourceRow.SLICES]]
+        return self._row_list[first : first + max(1, slices)]
+
+    def unplace(self, sources: Iterable[int]) -> None:
+        """Sends these to the `torch` backend from now on."""
+        self.unfused.update(sources := list(sources))
+        self.sources[sources, SourceRow.KIND] = -1
+
+    def place(
+        self, unplaced: list[int], groups: Groups, params: list[Tensor], assign: Assign
+    ) -> list[int]:
+        """Finds a home for these sources and their peers. Returns those that can have none now.
+
+        `params` are by position.
+        """
+        buckets = [b for b in self.buckets if b.remote is not None] if self.remotes else []
+        if self.buckets:
+            touched = (
+                self._bucket_of.get(at) for s in unplaced for at in self.positions_of(s).tolist()
+            )
+            buckets = list({id(b): b for b in (*buckets, *touched) if b}.values())
+            peers = self.source_of[[at for bucket in buckets for at in bucket.positions]]
+            unplaced = list({*unplaced, *peers.tolist()})
+        for bucket in buckets:
+            if not self._is_fusable(bucket, groups, params):
+                self.unfused.update(self.source_of[bucket.positions].tolist())
+
+        # Sources of one group and one sort are placed alike, so only the first of them is looked at.
+        sources = np.array(unplaced, np.int64)
+        positions = self.first_position[sources]
+        keys = zip(
+            self.group_of[positions].tolist(),
+            self.sources[sources, SourceRow.SORT].tolist(),
+            strict=True,
+        )
+        alike: dict[tuple[Any, ...], list[int]] = {}
+        whole = [rule.whole is not None for rule in self.rules]
+        for index, key in enumerate(keys):
+            apart = not key[1] or whole[key[0]] or unplaced[index] in self.unfused
+            alike.setdefault((*key, index) if apart else key, []).append(index)
+        found = np.full((len(sources), 3), -1)
+        for indices in alike.values():
+            source, at = unplaced[indices[0]], int(positions[indices[0]])
+            if not param_problem(self.rules[self.group_of[at]], params[at]):
+                home, kind = self._home(groups, at, params[at], source not in self.unfused, assign)
+                found[indices] = home, kind, self.homes[home].storage.noise
+
+        self.sources[sources, SourceRow.KIND] = found[:, 1]
+        self.sources[sources, SourceRow.STATE_PRINT] = -1
+        by_source = np.full(len(self.sources), -1)
+        by_source[sources] = np.arange(len(sources))
+        rows = np.flatnonzero(by_source[self.source_of] >= 0)
+        found = found[by_source[self.source_of[rows]]]
+        self.home_of[rows], self.args.rows[rows, TensorRow.NOISE] = found[:, 0], found[:, 2]
+        self.args.rows[rows, TensorRow.PARAM :] = 0
+        self.home_of[self.repeats] = -1
+        return sources[self.sources[sources, SourceRow.KIND] < 0].tolist()
+
+    def _home(
+        self, groups: Groups, position: int, param: Tensor, fusable: bool, assign: Assign
+    ) -> tuple[int, int]:
+        """The numbers of its home and of its kind."""
+        number = self.group_of[position]
+        group, rule, mine = groups[number], self.rules[number], local(param)
+        fusable = fusable and self._suits_kernels(position, groups, param)
+        if split := sharding(param):
+            seed = hash((int(self.seeds[position]), *split.coordinates()))
+            self.args.rows[position, TensorRow.SEED] = seed % 2**32
+        storage = Storage.of(rule, param, group)
+        backend = assign(rule, mine.device)
+        slots = tuple(slot.exists(group) for slot in rule.slots)
+        home = Home(backend if fusable else "torch", mine.device, split, rule, storage, slots)
+        key = home, storage.entries(rule, tuple(param.shape), group)
+        if key not in self._known:
+            if home not in self.homes:
+                self.homes.append(home)
+            kind = self.guard.add_kind(home.backend != "torch", key[1])
+            self._known[key] = self.homes.index(home), kind
+        return self._known[key]
+
+    def _suits_kernels(self, position: int, groups: Groups, param: Tensor) -> bool:
+        number, mine = self.group_of[position], local(param)
+        if self.rules[number].whole or groups[number].get("differentiable"):
+            return False
+        return param.dtype in FORMATS and is_plain(mine) and is_dense(mine)
+
+    def _is_fusable(self, bucket: Bucket, groups: Groups, params: list[Tensor]) -> bool:
+        """Whether one kernel can take all of its members."""
+        traits: set[tuple[Any, ...]] = set()
+        if bucket.remote is not None:
+            remote = self.remotes[bucket.remote]
+            if not bucket.positions or remote.dtype != torch.float32:
+                return False
+            rule = self.rules[self.group_of[bucket.positions[0]]]
+            traits.add((params[0].device, remote.order, rule))
+        one_of_each = {self.source_of[at]: at for at in bucket.positions}
+        for source, at in one_of_each.items():
+            param, rule = params[at], self.rules[self.group_of[at]]
+            if param_problem(rule, param):
+                return False
+            first = None if bucket.remote is not None else placement(params[bucket.positions[0]])
+            if placement(param) != first:
+                raise ValueError(
+                    f"{label_of(groups, at)} is not sharded as its peers are: "
+                    "shard the models alike, or give it the option share=False"
+                )
+            if source in self.unfused or not self._suits_kernels(at, groups, param):
+                return False
+            traits.add((local(param).device, memory_order(real(param)), rule))
+        return len(traits) == 1

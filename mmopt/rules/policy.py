@@ -1,0 +1,113 @@
+"""The policy of a step: clip, skip, rate, the bound on sharing, and what is due.
+
+It is traced like a rule, and runs on the device, once for each model, in float64. `x` has the
+columns of `Header`, `ModelArgs`, `Scaling` and `ModelRow` in plan/layout.py, and `squares`, the sum
+of the model's unscaled squared gradients. `total` adds over all models, on all ranks.
+"""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+from .language import Node, Value, as_node, divides, maximum, minimum, sqrt, total, where
+
+CLIP_EPS = 1e-6
+MOST_POOL = 4
+"""The pool never counts as more than this many times a model's own gradient."""
+MOST_NORM = 2.0**64
+"""A gradient this large would overflow its peers' second moments, whatever their ratios."""
+
+
+def schedule(update: Value, warmup: Value, cosine_length: Value) -> Node:
+    """A linear warm-up; then 1, or a cosine that falls to 0.1 and stays there."""
+    done = minimum(1, maximum(1, update - warmup) / cosine_length)
+    cosine = maximum(0.1, (1 + Node("cos", math.pi * done)) / 2)
+    return where(
+        as_node(update) < warmup, update / as_node(warmup), where(cosine_length, cosine, 1)
+    )
+
+
+def _flag(condition: Node) -> Node:
+    return where(condition, 1, 0)
+
+
+def _due(every: Node, update: Node) -> Node:
+    return where(every, where(every == 1, 1, _flag(divides(every, update))), 0)
+
+
+def _bounded_share(x: Any, norm: Node, gives: Node) -> Node:
+    weight = where(gives, x.weight * x.coupled, 0)
+    typical = total(where(gives, weight * norm, 0)) / total(weight)
+    ratio, own = x.sharing_ratio, MOST_POOL * norm / typical
+    binds = (x.share_sum == 0) & (ratio < 1) & (own < 1)
+    return where(binds, ratio * own / (1 - ratio + ratio * own), ratio)
+
+
+def policy(x: Any) -> dict[str, Node]:
+    update = where(x.given_update < 0, x.update + 1, x.given_update)
+    norm, limited = sqrt(x.squares), x.max_norm >= 0
+    clip = where(limited, minimum(x.max_norm / (norm + CLIP_EPS), 1), 1)
+    scale = clip / x.grad_scale
+
+    overflowed = (x.found_inf != 0) | (x.held != 0)
+    faulty = where(limited & x.skips, where(overflowed, 0, _flag(norm - norm != 0)), 0)
+    skipped = where(overflowed, 1, faulty)
+    # Marks are all equal just when the square of their mean is the mean of their squares.
+    apart = where(x.mark, _flag(total(x.mark) ** 2 != total(1) * total(x.mark**2)), 0)
+    active = where(apart, 0, 1 - skipped)
+    moved = total((1 - skipped) * x.has_grad)
+
+    shares = where(x.sharing_ratio, _due(x.share_every, update), 0)
+    gives = where(shares, (1 - skipped) * x.has_grad * _flag(norm * clip < MOST_NORM), 0)
+    watched = x.records & x.clips & x.skips
+    return {
+        "update": where(x.records, update, x.update),
+        "norm": where(x.records & x.clips, norm, x.norm),
+        "skipped": where(x.records & skipped, x.skipped + 1, x.skipped),
+        "faults": where(watched & faulty, x.faults + 1, x.faults),
+        "streak": where(watched, where(moved, 0, x.streak + _flag(total(faulty) > 0)), x.streak),
+        "active": active,
+        "rescaled": where((scale != 1) | shares, active, 0),
+        "slow_due": where(_due(x.slow_every, update - 1), active, 0),
+        "scale": scale,
+        "clipped_norm": norm * clip,
+        "rate": schedule(update, x.warmup, x.cosine_length),
+        "gives": gives,
+        "share": where(gives, _bounded_share(x, norm * clip, gives), 0),
+        "share_due": shares,
+        "sync": where(x.sync_ratio, where(_due(x.sync_every, update), x.sync_ratio, 0), 0),
+        "out_of_step": apart,
+    }
+
+
+class _Inputs:
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+    def __getattr__(self, name: str) -> Node:
+        self.names.append(name)
+        setattr(self, name, Node(name))
+        return getattr(self, name)
+
+
+class Policy(NamedTuple):
+    inputs: list[str]
+    """The operations of its leaves."""
+    terms: list[Node]
+    """What each `sum` leaf adds up over the models."""
+    outputs: dict[str, Node]
+
+
+@cache
+def traced_policy() -> Policy:
+    x, terms = _Inputs(), []
+
+    @cache
+    def lowered(node: Node) -> Node:
+        if node.op == "total":
+            terms.append(node.args[0])
+            return Node("sum", value=len(terms) - 1)
+        return Node(node.op, *map(lowered, node.args), value=node.value) if node.args else node
+
+    outputs = {name: lowered(node) for name, node in policy(x).items()}
+    return Policy(x.names, terms, outputs)

@@ -1,0 +1,1 @@
+"""Builds a step's launches from the plan, and runs them."""
