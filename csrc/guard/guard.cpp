@@ -93,8 +93,8 @@ class Guard {
     walk.moves = any_moves;
     if (!stacked.is_none() && !visit_all(stacked, source, walk)) return py::none();
     if (source != int64_t(last_.size())) return py::none();
-    return py::make_tuple(walk.held, walk.written, walk.unplaced, walk.doubtful, overlapping(),
-                          walk.on_device, walk.seen);
+    return py::make_tuple(walk.held, walk.written, walk.unplaced, walk.stateless, walk.doubtful,
+                          overlapping(), walk.on_device, walk.seen);
   }
 
  private:
@@ -121,7 +121,7 @@ class Guard {
     py::handle state, grads;
     int wants;
     bool moves = false;
-    py::list held{}, written{}, unplaced{}, doubtful{}, on_device{};
+    py::list held{}, written{}, unplaced{}, stateless{}, doubtful{}, on_device{};
     int seen = 0;
   };
 
@@ -132,7 +132,7 @@ class Guard {
     py::handle tensor;
     dlpack::Tensor layout;
     int64_t numel;  // of one slice
-    bool fused;
+    bool fused, has_no_state;
   };
 
   bool switches_hold(const py::tuple& groups) {
@@ -216,9 +216,14 @@ class Guard {
     if (only_new) return;
     if (!has_grad) set(source, kGrad, trainable ? NoGrad::kTrainable : NoGrad::kFrozen);
     v.fused = kinds_[source.kind].fused;
-    const bool sound = plain && (!has_grad || read_grad(v, grad, walk)) &&
-                       read_param(v, local, walk) && read_state(v, has_grad, trainable, walk);
-    if (!sound) return walk.doubtful.append(index);
+    if (!plain || (has_grad && !read_grad(v, grad, walk)) || !read_param(v, local, walk)) {
+      return walk.doubtful.append(index);
+    }
+    if (!read_state(v, has_grad, trainable, walk)) {
+      const bool is_first =
+          v.has_no_state && has_grad && walk.wants & Wants::kRule && !source.slices;
+      return (is_first ? walk.stateless : walk.doubtful).append(index);
+    }
     if (!v.fused) return;
     if (has_grad && walk.wants & Wants::kWritesGrad) mark_written(grad, walk);
     const bool stepped = has_grad && walk.wants & Wants::kRule;
@@ -278,7 +283,7 @@ class Guard {
     return true;
   }
 
-  bool read_state(const Visit& v, bool has_grad, bool trainable, Walk& walk) {
+  bool read_state(Visit& v, bool has_grad, bool trainable, Walk& walk) {
     const int read = walk.wants & (has_grad ? ~0 : ~Wants::kRule);
     if (!(read & (Wants::kRule | Wants::kMaster | Wants::kAverage | Wants::kSlow))) return true;
     // A tensor's hash is its address, and asking it would run Python.
@@ -289,6 +294,7 @@ class Guard {
     tensors_.pass(entries.ptr(), reinterpret_cast<PyDictObject*>(entries.ptr())->ma_keys);
     Fingerprint print;
     print.add(PyDict_GET_SIZE(entries.ptr()));
+    v.has_no_state = !PyDict_GET_SIZE(entries.ptr());
     for (const Entry& entry : kinds_[v.source.kind].entries) {
       const bool wanted = entry.serves & read;
       PyObject* value = wanted ? PyDict_GetItem(entries.ptr(), entry.key.ptr()) : nullptr;

@@ -34,11 +34,17 @@ class StepArgs:
     def address(self, table: str) -> int:
         return self.host.data_ptr() + 8 * self.offsets[table]
 
-    def fill(self, header: Sequence[float], grad_scale: float, found_inf: float) -> None:
+    def fill(
+        self,
+        header: Sequence[float],
+        grad_scale: float,
+        found_inf: float,
+        weights: Sequence[float],
+        limits: Sequence[float | None],
+    ) -> None:
+        """Writes what the guard does not."""
         _HEADER.pack_into(self._bytes, 0, *header)
         _SCALING.pack_into(self._bytes, self._numbers_at, grad_scale, 0, found_inf, 0)
-
-    def fill_models(self, weights: Sequence[float], limits: Sequence[float | None]) -> None:
         if (weights, limits) != self._per_model:
             self.models[:, ModelArgs.WEIGHT] = weights
             self.models[:, ModelArgs.MAX_NORM] = [

@@ -6,7 +6,7 @@ compiler, and states the contract.
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,12 +34,23 @@ from .options import read_option, switch_print
 from .storage import DLPACK_CODES, Entry
 from .tensors import FORMATS, Groups, State, is_plain, is_sharded, is_usable, local
 
-Findings: TypeAlias = tuple[
-    list[Any], list[Tensor], list[int], list[int], list[int], list[tuple[int, Tensor]], int
-]
-"""In order: what must stay alive while kernels run; the tensors that they will write; the sources
-that have to be placed; those that Python has to check; those that share memory; each option that is
-on a device, with the index of its Number; and bits of `Seen`."""
+
+class Findings(NamedTuple):
+    """A guard returns these as a plain tuple. Lists of numbers are of sources."""
+
+    held: list[Any]
+    """What must stay alive while kernels run."""
+    written: list[Tensor]
+    unplaced: list[int]
+    stateless: list[int]
+    """Sound, and with a gradient, but with no state at all."""
+    doubtful: list[int]
+    """For Python to check."""
+    overlapping: list[int]
+    on_device: list[tuple[int, Tensor]]
+    """Options that the host must not wait for, each after the index of its Number."""
+    seen: int
+
 
 _IN_STATE = Wants.RULE | Wants.MASTER | Wants.AVERAGE | Wants.SLOW
 
@@ -211,17 +222,17 @@ class Guard:
         self._models[:, ModelArgs.HAS_GRAD] = 0
         self.spans: list[tuple[int, int, int]] = []
         self.held: list[Any] = [guarded]
-        self._found: tuple[list[Tensor], list[int], list[int]] = [], [], []
+        self._found: tuple[list[Tensor], list[int], list[int], list[int]] = [], [], [], []
         for index, tensor in enumerate(guarded):
             grad = tensor.grad if grads is None else grads[index]
             moving = moves[index] if stacked is None else any(moves)
             self._visit(_Source(self, index, tensor), grad, state, wants | Wants.NEW, moving)
-        found = self.held, *self._found, self._overlapping(), on_device, self.seen
+        found = Findings(self.held, *self._found, self._overlapping(), on_device, self.seen)
         del self.held, self._found
         return found
 
     def _visit(self, source: _Source, grad: Any, state: State, wants: int, moves: bool) -> None:
-        (written, unplaced, doubtful), tensor, row = self._found, source.tensor, source.row
+        (written, unplaced, _, doubtful), tensor, row = self._found, source.tensor, source.row
         visits = row[SourceRow.VISITS] & wants
         source.set(TensorRow.GRAD, NoGrad.IDLE if grad is None else 0)
         if grad is not None:

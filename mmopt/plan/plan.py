@@ -17,8 +17,8 @@ from ..rules.definition import Rule
 from ..rules.trace import Option, trace
 from ..rules.tuned import fastest_forms
 from .args import StepArgs
-from .guard import Terms
-from .layout import ModelArgs, Scaling, SourceRow, TensorRow, Wants
+from .guard import Findings, Terms
+from .layout import ModelArgs, Scaling, Seen, SourceRow, TensorRow, Wants
 from .problems import label_of, param_problem
 from .storage import STORAGE_DEFAULTS, Storage
 from .structure import ONE, Stacked, Structure
@@ -66,7 +66,11 @@ def _options(rule: Rule, factor: Option, alpha: Option) -> tuple[Option, ...]:
     return lr, factor, Option("ema_decay", missing=0.0), alpha, *trace(rule).options
 
 
-def repeated(params: Sequence[Tensor]) -> list[int]:
+def _outline(param: Tensor) -> Any:
+    return param.shape, param.dtype, param.device
+
+
+def _repeated(params: Sequence[Tensor]) -> list[int]:
     """The positions of tensors that are listed earlier too."""
     identities = list(map(id, params))
     if len(set(identities)) == len(identities):
@@ -77,9 +81,18 @@ def repeated(params: Sequence[Tensor]) -> list[int]:
 
 class Plan:
     def __init__(
-        self, groups: Groups, structure: Structure, stacked: Stacked | None, guard_type: Any
+        self,
+        groups: Groups,
+        params: list[Tensor],
+        structure: Structure,
+        stacked: Stacked | None,
+        guard_type: Any,
     ) -> None:
         self.structure, self.stacked_positions = structure, stacked and stacked.positions
+        self._repeats = _repeated(params)
+        self._outlines = None if structure.seeds is None else list(map(_outline, params))
+        self.programs: dict[Any, Any] = {}
+        """What has been built for the tensors as they are now placed."""
         forms = fastest_forms(structure.rules, groups)
         self.rules = [forms[rule] for rule in structure.rules]
         readers = [
@@ -99,6 +112,7 @@ class Plan:
             len(structure.models), numbers, sum(sizes), len(TensorRow) + words
         )
 
+        self.first_of_group = list(accumulate(sizes, initial=0))
         self.group_of = np.repeat(np.arange(len(groups)), sizes)
         self._row_list = np.arange(sum(sizes))
         self.seeds = self._row_list if structure.seeds is None else np.array(structure.seeds)
@@ -111,9 +125,9 @@ class Plan:
         self.homes: list[Home] = []
         self.home_of = np.full(sum(sizes), -1)
         """By position; negative until it is placed."""
+        self.first_device = torch.device("cpu")
         self.unfused: set[int] = set()
         """Sources that have shown that no kernel can take them."""
-        self.repeats: list[int] = []
         self._known: dict[tuple[Any, ...], tuple[int, int]] = {}
         self.guard = guard_type(
             Terms(
@@ -141,10 +155,11 @@ class Plan:
         sources[:, SourceRow.KIND] = -1
 
         self.remotes = [peers.remote for peers in structure.peers if peers.remote]
+        self.awaits_remotes = bool(self.remotes)
+        """Members of buckets that span ranks are sent even if frozen, so all have to be placed."""
         numbers = iter(range(len(self.remotes)))
         self.buckets = [Bucket(p, remote and next(numbers)) for p, remote in structure.peers]
-        self._bucket_of = {at: bucket for bucket in self.buckets for at in bucket.positions}
-        if coupled := list(self._bucket_of):
+        if coupled := [at for bucket in self.buckets for at in bucket.positions]:
             sources[self.source_of[coupled], SourceRow.VISITS] |= Wants.SYNC
             self.args.models[self.args.rows[coupled, TensorRow.MODEL], ModelArgs.COUPLED] = 1
 
@@ -155,14 +170,23 @@ class Plan:
         )
         return {self.homes[home].backend for home in set(homes.tolist()) if home >= 0}
 
-    def positions_of(self, source: int) -> Indices:
-        first, slices = self.sources[source, [SourceRow.FIRST, SourceRow.SLICES]]
-        return self._row_list[first : first + max(1, slices)]
+    def is_outgrown(self, found: Findings, params: list[Tensor]) -> bool:
+        """Whether tensors have changed in a way that bears on others: who is whose peer or twin."""
+        if found.seen & Seen.OTHER_TENSOR and self._repeats != _repeated(params):
+            return True
+        if self._outlines is None or not found.unplaced:
+            return False
+        positions = self.first_position[found.unplaced].tolist()
+        return any(self._outlines[at] != _outline(params[at]) for at in positions)
+
+    def is_fused(self, source: int) -> bool:
+        return self.homes[self.home_of[self.first_position[source]]].backend != "torch"
 
     def unplace(self, sources: Iterable[int]) -> None:
         """Sends these to the `torch` backend from now on."""
-        self.unfused.update(sources := list(sources))
-        self.sources[sources, SourceRow.KIND] = -1
+        for source in sources:
+            self.unfused.add(source)
+            self.sources[source, SourceRow.KIND] = -1
 
     def place(
         self, unplaced: list[int], groups: Groups, params: list[Tensor], assign: Assign
@@ -171,18 +195,9 @@ class Plan:
 
         `params` are by position.
         """
-        buckets = [b for b in self.buckets if b.remote is not None] if self.remotes else []
+        self.programs, self.first_device = {}, local(params[0]).device
         if self.buckets:
-            touched = (
-                self._bucket_of.get(at) for s in unplaced for at in self.positions_of(s).tolist()
-            )
-            buckets = list({id(b): b for b in (*buckets, *touched) if b}.values())
-            peers = self.source_of[[at for bucket in buckets for at in bucket.positions]]
-            unplaced = list({*unplaced, *peers.tolist()})
-        for bucket in buckets:
-            if not self._is_fusable(bucket, groups, params):
-                self.unfused.update(self.source_of[bucket.positions].tolist())
-
+            unplaced = self._with_peers(unplaced, groups, params)
         # Sources of one group and one sort are placed alike, so only the first of them is looked at.
         sources = np.array(unplaced, np.int64)
         positions = self.first_position[sources]
@@ -211,8 +226,21 @@ class Plan:
         found = found[by_source[self.source_of[rows]]]
         self.home_of[rows], self.args.rows[rows, TensorRow.NOISE] = found[:, 0], found[:, 2]
         self.args.rows[rows, TensorRow.PARAM :] = 0
-        self.home_of[self.repeats] = -1
+        self.home_of[self._repeats] = -1
         return sources[self.sources[sources, SourceRow.KIND] < 0].tolist()
+
+    def _with_peers(self, sources: list[int], groups: Groups, params: list[Tensor]) -> list[int]:
+        """A bucket is placed whole, and goes to the `torch` backend if any member does."""
+        positions = set(np.flatnonzero(np.isin(self.source_of, sources)).tolist())
+        peers: list[int] = []
+        for bucket in self.buckets:
+            awaited = self.awaits_remotes and bucket.remote is not None
+            if awaited or not positions.isdisjoint(bucket.positions):
+                peers += (members := self.source_of[bucket.positions].tolist())
+                if not self._is_fusable(bucket, groups, params):
+                    self.unfused.update(members)
+        self.awaits_remotes = False
+        return sorted({*sources, *peers})
 
     def _home(
         self, groups: Groups, position: int, param: Tensor, fusable: bool, assign: Assign

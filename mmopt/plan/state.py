@@ -1,7 +1,7 @@
 """Brings a parameter's live or loaded state into the form that its `Storage` asks for."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -151,6 +151,20 @@ class StateBuilder(EntryChecker):
         else:
             self.entries.pop(AVERAGE, None), self.entries.pop(AVERAGE_WEIGHT, None)
         return self.entries
+
+    def maker(self) -> Callable[[Tensor], dict[str, Any]] | None:
+        """Once fresh state is built: a quick way to the same for like parameters, if it is all 0."""
+        storage, arrays = self._storage, {slot.key for slot in self._slots}
+        numbers = {COUNT, *(scalar.key for scalar in self._rule.scalars)}
+        if self._rule.whole or storage.coded or self.entries.keys() - arrays - numbers:
+            return None
+        if any(slot.start != 0 for slot in self._slots):
+            return None
+        dtype, entries = storage.state_dtype, self.entries.items()
+        return lambda param: {
+            key: torch.zeros_like(param, dtype=dtype) if key in arrays else value.clone()
+            for key, value in entries
+        }
 
     def build_slow(self) -> None:
         self._build_slot(pull_back.slots[0], required=False)

@@ -157,7 +157,7 @@ def restore(optimizer: Population) -> None:
     # Past the warnings, which would make ranks wait for each other.
     for name, value in ({key: groups[0][key] for key in PROGRESS} | settings).items():
         Population.__setattr__(optimizer, name, value)
-    optimizer._request, optimizer._stepper.ranks_have_met = None, False
+    optimizer._request, optimizer._stepper.ledger.ranks_have_met = None, False
     optimizer._losses, optimizer._last_logged = Losses(optimizer._models), optimizer.step_count
     for group in groups:
         group[SETTINGS_KEY] = []

@@ -32,16 +32,13 @@ Works = list[tuple[Place, Work]]
 
 
 class ProgramBuilder:
-    def __init__(
-        self,
-        plan: Plan,
-        outline: Outline,
-        ledger: Ledger,
-        exchange: Exchange | None,
-        meet: Callable[[Tensor], None],
-    ) -> None:
-        """`meet` adds the policy's totals over the ranks."""
-        self._plan, self._outline, self._exchange, self._meet = plan, outline, exchange, meet
+    def __init__(self, plan: Plan, outline: Outline, ledger: Ledger) -> None:
+        self._plan, self._outline, self._ledger = plan, outline, ledger
+        if plan.remotes and Exchange not in plan.programs:  # its buffers serve every program
+            plan.programs[Exchange] = Exchange(
+                plan.remotes, plan.first_device, plan.structure.process_group
+            )
+        self._exchange = exchange = plan.programs.get(Exchange)
         self.program = Program()
         self._partitions = parts = Partitions(plan, outline, ledger, self.program)
         coupled = plan.buckets if outline.shares or outline.syncs else []
@@ -86,7 +83,9 @@ class ProgramBuilder:
                 program.add_host(partial(reduce_squares, squares, control.squares))
         if self._outline.meets_ranks:
             program.add(control.workspace, control.decide(phases & ~Phase.DECIDE))
-            program.add_host(partial(self._meet, control.totals))
+            program.add_host(
+                partial(self._ledger.meet, control.totals, self._plan.structure.process_group)
+            )
             phases = Phase.DECIDE
         program.add(control.workspace, control.decide(phases))
         self._spread_decisions()

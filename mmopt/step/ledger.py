@@ -31,7 +31,7 @@ def _pinned_for_good(size: int) -> Tensor:
     return _pinned[-1][_pinned_used - size : _pinned_used]
 
 
-def ranks_are_apart(totals: Sequence[float]) -> bool:
+def _ranks_are_apart(totals: Sequence[float]) -> bool:
     """What the policy will make of the totals that the ranks have added up."""
     apart = traced_policy().outputs["out_of_step"]
     return bool(
@@ -39,7 +39,7 @@ def ranks_are_apart(totals: Sequence[float]) -> bool:
     )
 
 
-def out_of_step() -> RuntimeError:
+def _out_of_step() -> RuntimeError:
     return RuntimeError(
         "the ranks are at different updates, or have different settings, so nothing was changed: "
         "load checkpoints of one update, and make the same calls on every rank"
@@ -48,6 +48,9 @@ def out_of_step() -> RuntimeError:
 
 class Ledger:
     """`models` lies where the policy runs. `status` lies in host memory, so no one waits for it."""
+
+    ranks_have_met = False
+    """Since the optimizer was made or loaded."""
 
     def __init__(self, names: Sequence[str] = ("",)) -> None:
         self.names, self._warned = list(names), set[str]()
@@ -58,6 +61,7 @@ class Ledger:
         self.models = models
         self.status = _pinned_for_good(size) if models.is_cuda else models.new_zeros(size)
         self._news: Any = self.status.numpy().data
+        self._headlines = self._news[: len(Status)]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"names": self.names, "_warned": self._warned, "models": self.models.cpu()}
@@ -94,8 +98,18 @@ class Ledger:
         self.models[:, ModelRow.SKIPPED] = torch.tensor(counts, dtype=torch.float64, device=CPU)
         self.models[:, ModelRow.STREAK] = self._news[Status.STREAK] = 0
 
+    def meet(self, totals: Tensor, group: Any) -> None:
+        """Adds the policy's totals over the ranks. The first time, a GPU is waited for."""
+        torch.distributed.all_reduce(totals, group=group)
+        if totals.is_cpu or not self.ranks_have_met:
+            if _ranks_are_apart(totals.tolist()):
+                raise _out_of_step()
+            self.ranks_have_met = True
+
     def report(self) -> None:
         """Warns of what has been skipped, and raises if training has stopped."""
+        if not any(self._headlines):
+            return
         news = self._news
         if news[Status.FAULTS]:
             news[Status.FAULTS] = 0
@@ -111,7 +125,7 @@ class Ledger:
                 )
         if news[Status.OUT_OF_STEP]:
             news[Status.OUT_OF_STEP] = 0
-            raise out_of_step()
+            raise _out_of_step()
         if news[Status.STREAK] >= MOST_SKIPS:
             news[Status.STREAK] = 0
             self.models[:, ModelRow.STREAK].zero_()

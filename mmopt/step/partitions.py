@@ -62,6 +62,7 @@ class Partitions:
                     if is_control
                     else torch.empty_like(ledger.models, device=place.device)
                 )
+            program.on_cuda |= space.is_cuda
             program.all_native &= place.backend in ("cpu", "cuda")
             if place.backend == "torch":
                 rows_suffice = outline.action is Action.UPDATE and not any(outline[2:6])

@@ -25,6 +25,7 @@ class Program:
         self.workspaces: dict[torch.device, Workspace] = {}
         self.torch_partitions: list[TorchPartition] = []
         self.all_native = True
+        self.on_cuda = False
         self.waits: str | None = None
         """Why a CUDA graph cannot hold it."""
 

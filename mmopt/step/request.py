@@ -1,13 +1,13 @@
 """What an optimizer asks of one step."""
 
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from torch import Tensor
 
 
-class Action(Enum):
+class Action(IntEnum):
     UPDATE = auto()
     CLIP = auto()
     SHARE = auto()
