@@ -61,10 +61,11 @@ class Planner:
         groups, state, _, grads, stacked = subject
         plan, found = self.plan, None
         if plan is not None and plan.stacked_positions is (stacked and stacked.positions):
-            if found := plan.guard.read(groups, state, stacked and stacked.tensors, grads, wants):
-                _, _, unplaced, stateless, doubtful, overlapping, _, seen = found
-                if not (unplaced or stateless or doubtful or overlapping or seen & _OTHER_TENSOR):
-                    return plan, found, grads, []
+            found = plan.guard.read(groups, state, stacked and stacked.tensors, grads, wants)
+        if plan and found:
+            _, _, unplaced, stateless, doubtful, overlapping, _, seen = found
+            if not (unplaced or stateless or doubtful or overlapping or seen & _OTHER_TENSOR):
+                return plan, found, grads, []
         with torch.inference_mode(False):  # or new state could never be updated outside it
             return self._mend(subject, wants, found and Findings(*found))
 
