@@ -15,6 +15,12 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
+# On macOS torch loads its own copy of the runtime, and a second one aborts the process. So link
+# none: a Python module there looks up what it lacks among the libraries that are already loaded.
+if(APPLE AND OpenMP_CXX_FOUND)
+  set_target_properties(OpenMP::OpenMP_CXX PROPERTIES
+    INTERFACE_LINK_LIBRARIES "" INTERFACE_LINK_OPTIONS "")
+endif()
 
 set(generated ${CMAKE_BINARY_DIR}/generated)
 file(GLOB generator_inputs CONFIGURE_DEPENDS mmopt/rules/*.py mmopt/codegen/*.py)
