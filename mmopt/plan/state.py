@@ -55,6 +55,8 @@ def laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype, copy: bool =
         usable = is_plain(theirs) and is_dense(theirs) and has_memory(theirs)
         if usable and (same_layout(mine, theirs) or not is_dense(mine)):
             return value
+    if dtype == torch.float64 and is_plain(value):
+        value = converted(value, mine.device, dtype)
     return torch.empty_like(param, dtype=dtype).copy_(
         value.to_dense() if value.is_sparse else value
     )

@@ -31,6 +31,18 @@ class Place(NamedTuple):
         return Place(home.backend, device, home.sharding)
 
 
+def _places_of(plan: Plan) -> list[Place]:
+    """For each home. One partition takes a whole bucket, and only the host's spans devices."""
+    places = [Place.of(home) for home in plan.homes]
+    several = len({place.device for place in places}) > 1
+    for bucket in plan.buckets if several else ():
+        homes = set(plan.home_of[bucket.positions].tolist()) - {-1}
+        if len({plan.homes[home].device for home in homes}) > 1:
+            for home in homes:
+                places[home] = places[home]._replace(device=CPU)
+    return places
+
+
 class Share(NamedTuple):
     """Buckets that one launch can take."""
 
@@ -42,7 +54,7 @@ class Partitions:
     """The first is the `control`, which runs the policy: the host's, if it has any."""
 
     def __init__(self, plan: Plan, outline: Outline, ledger: Ledger, program: Program) -> None:
-        self._plan, self._places = plan, [Place.of(home) for home in plan.homes]
+        self._plan, self._places = plan, _places_of(plan)
         used = np.flatnonzero(np.bincount(plan.home_of + 1, minlength=1)[1:]).tolist()
         self._positions = {home: np.flatnonzero(plan.home_of == home) for home in used}
         found: dict[Place, list[Indices]] = {}
@@ -82,7 +94,7 @@ class Partitions:
         if waiting := [rule.name for rule in rules if rule.waits]:
             program.waits = f"{waiting[0]} reads values on the host"
         elif self.control.workspace.on_host:
-            program.waits = "some parameters are on the host"
+            program.waits = "some parameters are on the host, or have peers on another device"
 
     def _launch_key(self, homes: Sequence[int]) -> tuple[Any, ...]:
         """Equal for buckets that can go together. Each tuned kernel gets a launch of its own."""

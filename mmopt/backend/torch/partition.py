@@ -87,18 +87,18 @@ class TorchPartition:
 
     @torch.no_grad()
     def _sumsq(self, queue: int) -> None:
-        parts: dict[tuple[int, torch.dtype], list[Tensor]] = {}
+        parts: dict[tuple[int, torch.dtype, torch.device], list[Tensor]] = {}
         models = self.plan.args.rows[:, TensorRow.MODEL].tolist()
         for at, member in self.members.items():
             if (grad := member.grad) is not None and (size := grad.numel()):
                 cuts = size > piece_size(grad.device) and is_plain(grad) and is_dense(grad)
                 whole = grad.as_strided((size,), (1,)) if cuts else grad
                 found = [whole[piece] for piece in pieces(0, size, grad.device)] if cuts else [grad]
-                parts.setdefault((models[at], member.dtype), []).extend(found)
+                parts.setdefault((models[at], member.dtype, grad.device), []).extend(found)
         self.squares.zero_()
         scale = self.decider.number(Scaling.GRAD_SCALE)
         squares = squares_on_host if self.workspace.on_host else squares_on_device
-        for (model, dtype), grads in parts.items():
+        for (model, dtype, _), grads in parts.items():
             self.squares[model].add_(squares(grads, dtype) / scale**2)
 
     def decide(self, phases: int) -> list[Launch]:

@@ -49,7 +49,7 @@ class TorchWork:
             .zero_()
         )
         self.tasks: dict[int, Task] = {}
-        self.listed: dict[GroupFacts, list[Member]] = {}
+        self.listed: dict[tuple[GroupFacts, torch.device], list[Member]] = {}
         """Members that torch's own operators take."""
         self._wave: Wave | None = None
 
@@ -106,7 +106,7 @@ class TorchWork:
                 known[number] = facts, may_list and operators.takes_group(rule, member.group, facts)
             facts, lists = known[number]
             if lists and operators.takes_member(member, facts):
-                self.listed.setdefault(facts, []).append(member)
+                self.listed.setdefault((facts, member.param.device), []).append(member)
             elif facts.present is not False:
                 made.append(task := Task(member, at, rule, facts))
                 task.buffer = self._buffers and self._buffers[self._index[at]]  # type: ignore[assignment]
@@ -226,7 +226,7 @@ class TorchWork:
                     row += torch.stack(sums).to(row.device)
 
     def _update(self) -> None:
-        for facts, members in self.listed.items():
+        for (facts, _), members in self.listed.items():
             operators.step_lists(members, facts)
         for job in self._jobs():
             for task, grad in self._gradients(job):
