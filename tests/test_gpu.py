@@ -6,15 +6,19 @@ import pytest
 import torch
 from helpers import (
     ADAM,
+    ROOT,
     copies,
+    give_grads,
     make_params,
     multi,
     params_of,
     population,
     run_beside_reference,
+    run_python,
     through_disk,
 )
-from reference import assert_near, wide
+from reference import assert_near, assert_same, wide
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mmopt
 
@@ -51,10 +55,37 @@ def test_queued_steps_keep_their_own_options_and_gradients(target, on_side):
     assert (param == -sum(lr * (1 + lr % 2) for lr in range(1, 41))).all()
 
 
+@pytest.mark.parametrize("how", ["replaced", "deleted"])
+def test_tables_outlive_the_steps_that_another_stream_has_queued(target, how):
+    param, optimizer = descending(target)
+    give_grads(added := make_params([(3,)], "cuda"))
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stall()
+        optimizer.step()
+        if how == "replaced":
+            optimizer.add_param_group({"params": added})
+            optimizer.step()
+        del optimizer
+    reserved, litter = torch.cuda.memory_reserved(), []
+    while torch.cuda.memory_reserved() == reserved and len(litter) < 1000:
+        litter.append(torch.zeros(128, device="cuda"))  # takes the smallest free block
+    torch.cuda.synchronize()
+    assert (param == (-3 if how == "replaced" else -2)).all()
+    assert not torch.cat(litter).any()
+
+
 @pytest.mark.parametrize("other", ["cpu", pytest.param("cuda:1", marks=two_gpus)])
-def test_models_on_different_devices(target, other):
-    models = [make_params([(9,), (size,)], device) for size, device in ((3, "cuda:0"), (4, other))]
-    run_beside_reference(multi(models, target, clip_grad_norm=1.0, sync_frequency=1))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("frequency", [1, 2])
+def test_models_on_different_devices(target, other, dtype, frequency):
+    """Their first tensors are peers. Each has a tensor of its own on either device."""
+    models = [
+        make_params([(9,), (size,)], here, dtype) + make_params([(size,)], there, dtype)
+        for size, here, there in ((3, "cuda:0", other), (4, other, "cuda:0"))
+    ]
+    due = {"sync_frequency": frequency, "grad_sync_frequency": frequency}
+    run_beside_reference(multi(models, target, clip_grad_norm=1.0, **due))
     assert torch.cuda.current_device() == 0
 
 
@@ -73,6 +104,11 @@ def test_a_norm_waits_for_the_slower_device(target):
     run_beside_reference(optimizer)
 
 
+@two_gpus
+def test_only_the_parameters_gpu_gets_a_context():
+    assert run_python(ROOT / "tests/programs/gpu_backends.py", "second_gpu").stdout == "[1]\n"
+
+
 @pytest.mark.parametrize("rate_on", ["cpu", "cuda:0", pytest.param("cuda:1", marks=two_gpus)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_a_tensor_rate_is_read_in_stream_order(target, rate_on, dtype):
@@ -84,6 +120,31 @@ def test_a_tensor_rate_is_read_in_stream_order(target, rate_on, dtype):
         rate.mul_(2)
         optimizer.step()
     assert (param == -16).all()
+
+
+class LikeMps(TorchDispatchMode):
+    """Apple's GPUs cannot cast to float64 as they copy to the host."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if operator in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default):
+            source = args[operator is torch.ops.aten.copy_.default]
+            if source.is_cuda and result.is_cpu:
+                assert result.dtype != torch.float64 or source.dtype == torch.float64
+        return result
+
+
+def test_values_are_moved_to_the_host_before_they_are_widened():
+    give_grads(params := make_params([(3,)], "cuda"))
+    (on_gpu := mmopt.AdamW(params, backend="torch")).step()
+    saved, rate = on_gpu.state_dict(), torch.tensor(0.25, device="cuda")
+    give_grads(wider := copies(params, torch.float64, "cpu"), plain := copies(params, device="cpu"))
+    expected = wide(plain[0]) - 0.25 * wide(plain[0].grad)
+    with LikeMps():
+        mmopt.SGD(plain, rate).step()
+        (loaded := mmopt.AdamW(wider)).load_state_dict(saved)
+    assert_near(plain[0], expected)
+    assert_same(loaded.state[wider[0]]["exp_avg"], wide(on_gpu.state[params[0]]["exp_avg"]))
 
 
 def test_a_run_moves_between_the_gpu_and_the_cpu(target):

@@ -5,7 +5,8 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import standin
 import torch
-from helpers import give_grads, make_params
+from helpers import give_grads, make_params, params_of, population
+from torch.utils._python_dispatch import _disable_current_modes
 
 import mmopt
 
@@ -45,8 +46,66 @@ def test_every_class_steps_without_waiting(target, name):
             optimizer.step()
 
 
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_population_never_waits(target, accumulation):
+    options = {"sync_frequency": 2, "gradient_accumulation_steps": accumulation, "warmup_steps": 3}
+    _, optimizer = population(target, SHAPES, clip_grad_norm=1.0, **options)
+    params, loss = params_of(optimizer), torch.ones((), device="cuda")
+    if accumulation == 1:  # else it asks the scaler whether a batch counts
+        attach_scaler(optimizer)
+    with no_waiting():
+        for _ in range(4):
+            for param in params:
+                param.grad = torch.ones_like(param)
+            optimizer.step()
+            optimizer.log_metrics({"a": loss})
+    assert optimizer.model_losses["a"] == [1] * 4
+
+
 def test_clipping_alone_never_waits():
     give_grads(params := make_params(SHAPES, "cuda"))
     with no_waiting():
         norms = [mmopt.clip_grad_norm_(params, 2.0) for _ in range(2)]
     assert norms[1].item() == pytest.approx(2)
+
+
+def calls_of_a_steady_step(optimizer):
+    for _ in range(2):
+        optimizer.step()
+    for param in params_of(optimizer):
+        param.grad = torch.empty_like(param)  # elsewhere, as after zero_grad()
+    with counting() as calls:
+        optimizer.step()
+    assert calls.waits == 0
+    return calls.kernels + calls.copies
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("extras", ["", "scaler", "rate", "scaler and rate"])
+def test_a_clipped_adamw_step_is_at_most_five_calls(target, extras):
+    if target.backend == "torch":
+        pytest.skip("has no kernels")
+    give_grads(params := make_params(SHAPES * 20, "cuda"))
+    rate = torch.tensor(0.1, device="cuda") if "rate" in extras else 0.1
+    optimizer = mmopt.AdamW(params, rate, clip_grad_norm=1.0, backend=target.backend)
+    if "scaler" in extras:
+        attach_scaler(optimizer)
+    assert 0 < calls_of_a_steady_step(optimizer) <= 5
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("name", "options"), [("AdamW", {}), ("Adam", {}), ("SGD", {"momentum": 0.9})]
+)
+def test_the_torch_backend_makes_at_most_four_times_torchs_calls(name, options):
+    width = 768
+    layers = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    block = [*layers, *(shape[:1] for shape in layers), *[(width,)] * 4]
+    gpt2 = [(50257, width), (1024, width), *block * 12, (width,), (width,)]
+    with _disable_current_modes():  # so that no value is worked out
+        params = [torch.empty(shape, device="cuda") for shape in gpt2]
+        for param in params:
+            param.grad = torch.empty_like(param)
+        ours = calls_of_a_steady_step(mmopt.get(name)(params, **options, backend="torch"))
+        theirs = calls_of_a_steady_step(getattr(torch.optim, name)(params, **options))
+    assert 0 < ours <= 4 * theirs

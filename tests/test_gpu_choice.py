@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT, backends_used, give_grads, make_params, run_python
 
 import mmopt
@@ -25,6 +26,21 @@ def test_auto_takes_the_best_backend_for_each_device():
 def test_a_named_backend_refuses_tensors_that_it_cannot_reach():
     with pytest.raises(RuntimeError, match="takes cpu tensors, and the parameters are on cuda:0"):
         stepped(make_params([(3,)], "cuda"), backend="cpu")
+
+
+def test_rocm_gets_triton(monkeypatch):
+    stepped(params := make_params([(3,)], "cuda"), backend="triton")  # Triton picks its driver
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert mmopt.backends() == ["triton", "cpu", "torch"]
+    assert backends_used(stepped(params)) == {"triton"}
+
+
+def test_falling_back_to_torch_warns_once_with_the_reasons(tmp_path):
+    no_compiler = {"CC": str(tmp_path / "absent-compiler"), "TRITON_CACHE_DIR": str(tmp_path)}
+    (warning,) = run_python(PROGRAM, "no_kernels", **no_compiler).stdout.splitlines()
+    assert "nvcc" in warning
+    assert "absent-compiler" in warning
 
 
 @pytest.mark.standin

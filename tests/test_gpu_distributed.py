@@ -9,8 +9,9 @@ import torch.distributed as dist
 from helpers import ADAM, give_grads, make_params, multi, params_of, run_beside_reference
 from reference import assert_near, wide
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import mmopt
@@ -59,3 +60,26 @@ def test_a_wrapped_model_trains_as_a_plain_one(target, group, wrap):
             optimizer.step()
     for param, expected in zip(wrapped.parameters(), plain.parameters(), strict=True):
         assert_near(param.full_tensor() if isinstance(param, DTensor) else param, wide(expected))
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb"])
+def test_shards_offloaded_to_the_cpu_are_summed_on_the_gpu(monkeypatch, name):
+    """One rank would send nothing, so this is the first of two, which hold the same values."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def add_the_peers(values, *arguments, **options):
+        assert values.is_cuda
+        values.mul_(2)
+
+    dist.init_process_group("cuda:fake", store=FakeStore(), rank=0, world_size=2)
+    monkeypatch.setattr(dist, "all_reduce", add_the_peers)
+    try:
+        mesh, half, grad = init_device_mesh("cuda", (2,)), torch.randn(4), torch.randn(4)
+        shards = [DTensor.from_local(t, mesh, [Shard(0)]).cpu() for t in (half, grad)]
+        shard, whole = nn.Parameter(shards[0]), nn.Parameter(half.repeat(2))
+        shard.grad, whole.grad = shards[1], grad.repeat(2)
+        for param in (shard, whole):
+            mmopt.create(name, [param], lr=0.1, eps=0.1, clip_grad_norm=0.1).step()
+        assert_near(shard.to_local(), wide(whole[:4]))
+    finally:
+        dist.destroy_process_group()

@@ -55,6 +55,19 @@ def test_replays_count_and_follow_a_tensor_rate(target, name):
     assert_same(graphed.grad_norm, eager.grad_norm)
 
 
+def test_replays_follow_a_scaler_that_was_first_seen_under_capture(target):
+    eager, graphed = drop_ins(target)
+    scale, found_inf = torch.ones((), device="cuda"), torch.zeros((), device="cuda")
+    for optimizer in (eager, graphed):
+        optimizer.grad_scale, optimizer.found_inf = scale, found_inf
+    graph = captured(graphed.step)
+    for step, call in enumerate([graphed.step, graph.replay, graph.replay, graph.replay]):
+        scale.mul_(16), found_inf.fill_(step == 2)
+        step_both(eager, graphed, call)
+    assert_same(snapshot(graphed), snapshot(eager))
+    assert graphed.state[params_of(graphed)[0]]["step"] == 4
+
+
 def test_graphs_and_eager_steps_take_turns_each_with_its_own_options(target):
     eager, graphed = drop_ins(target)
     calls = {0.3: graphed.step}
@@ -112,6 +125,21 @@ def test_a_whole_training_step_replays(target):
     for _ in range(2):
         batch.copy_(torch.randn(4, 100))
         train(eager), graph.replay()
+    for param, expected in zip(params_of(graphed), params_of(eager), strict=True):
+        assert_near(param, wide(expected))
+
+
+def test_a_populations_replays_share_sync_and_follow_the_schedule(target):
+    options = {"grad_sync_frequency": 2, "sync_frequency": 3, "clip_grad_norm": 1.0}
+    options |= {"warmup_steps": 4, "use_cosine_schedule": True}
+    eager, graphed = warm_twins(lambda models: multi(models, target, **options))
+    graph = captured(graphed.step)
+    assert graphed.step_count == 1
+    for call in [graph.replay] * 4 + [graphed.step] + [graph.replay] * 3:
+        step_both(eager, graphed, call)
+    assert graphed.step_count == 9
+    if target.backend != "torch":  # whose operators round a number and a tensor differently
+        assert_same(snapshot(graphed), snapshot(eager))
     for param, expected in zip(params_of(graphed), params_of(eager), strict=True):
         assert_near(param, wide(expected))
 

@@ -36,7 +36,8 @@ def no_kernels():
 def unusable_build():
     """The real module has its own copy of the runtime, which finds no driver in the stand-in."""
     stand_in = sys.modules.pop("mmopt._cuda")
-    stand_in.probe = importlib.import_module("mmopt._cuda").probe
+    real = importlib.import_module("mmopt._cuda")
+    stand_in.probe, stand_in.toolkit = real.probe, real.toolkit
     sys.modules["mmopt._cuda"] = stand_in
     descend("cuda")
     print(mmopt.backends())

@@ -1,75 +1,58 @@
 """Gives mmopt's GPU kernels their effects, by running its CPU kernels on the same tables."""
 
 import sys
-from functools import wraps
 from types import ModuleType
 
 import torch
 
+from mmopt import _cpu
+from mmopt.backend import triton
+from mmopt.codegen.cpp import digest
+from mmopt.plan.layout import Phase
+
 from . import library
 
 LOWEST_ADDRESS = 1 << 40  # no size comes near it
+OFFSET = ("pool", "pool_totals")  # these point to before their buffers
 
 
 class Launcher:
-    """For `mmopt._cuda.Launcher`."""
+    """Stands for `mmopt._cuda.Launcher`, or follows Triton's, which then makes the launches."""
 
-    counted = True
-
-    def __init__(self, digest, fields):
-        from mmopt import _cpu
-
-        self._on_cpu, self._device = _cpu.Launcher(digest, fields), fields["device"]
-        for name, value in fields.items():
-            if value >= LOWEST_ADDRESS:
-                reachable = library.place_of(value) in (self._device, library.PINNED)
-                assert reachable, f"cuda:{self._device} cannot reach {name}"
+    def __init__(self, rule_digest, fields, followed=None):
+        self._on_cpu, self._followed = _cpu.Launcher(rule_digest, fields), followed
+        self._device = fields["device"]
+        self._out_of_reach = {
+            name
+            for name, value in fields.items()
+            if value >= LOWEST_ADDRESS
+            and name not in OFFSET
+            and library.place_of(value) not in (self._device, library.PINNED)
+        }
 
     def __getattr__(self, name):
         kernel = getattr(self._on_cpu, name)
 
         def launch(*arguments):
             *arguments, stream = arguments
-            assert stream == torch.cuda.current_stream(self._device).cuda_stream
-            with torch.cuda.device(self._device):
-                if self.counted:
-                    assert library.launch(stream) == 0
-                library.submit(stream, lambda: kernel(*arguments, 1))
+            reports = name == "decide" and arguments[0] & Phase.DECIDE
+            assert self._out_of_reach <= (set() if reports else {"status"}), self._out_of_reach
+            assert torch.cuda.current_device() == self._device
+            assert torch.cuda.current_stream().cuda_stream == stream
+            if self._followed:
+                getattr(self._followed, name)(*arguments, stream)
+            else:
+                assert library.launch(stream) == 0
+            library.submit(stream, lambda: kernel(*arguments, 1))
 
         return launch
 
 
-def shadow(triton_class, native_class):
-    """Triton compiles and launches as ever, and a native twin follows each call."""
-    construct = triton_class.__init__
-
-    def construct_both(self, *arguments):
-        construct(self, *arguments)
-        self.twin = native_class("cuda", *arguments)
-        self.twin._launcher.counted = False
-
-    def followed(method):
-        @wraps(method)
-        def both(self, *arguments):
-            method(self, *arguments)
-            getattr(self.twin, method.__name__)(*arguments)
-
-        return both
-
-    triton_class.__init__ = construct_both
-    for name, method in list(vars(triton_class).items()):
-        if callable(method) and not name.startswith("_"):
-            setattr(triton_class, name, followed(method))
-
-
 def install():
-    from mmopt import _cpu
-    from mmopt.backend import native, triton
-
-    def probe(device, stream):
-        assert library.launch(stream) == 0
-
     module = sys.modules["mmopt._cuda"] = ModuleType("mmopt._cuda")
-    public = {name: value for name, value in vars(_cpu).items() if not name.startswith("_")}
-    vars(module).update(public, Launcher=Launcher, probe=probe, built_for="the stand-in")
-    shadow(triton.TritonStages, native.NativeStages)
+    module.Launcher, module.digests, module.built_for = Launcher, _cpu.digests, "the stand-in"
+    module.probe = lambda device, stream: library.launch(stream)
+    make = triton.launcher
+    triton.launcher = lambda rule, fields, *rest: Launcher(
+        digest(rule), fields, make(rule, fields, *rest)
+    )

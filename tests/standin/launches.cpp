@@ -1,4 +1,4 @@
-// Loading and launching kernels, as nvcc's stubs and Triton do it.
+// Loading and launching kernels, as nvcc's stubs, torch's run-time compiler and Triton do it.
 #include <cuda.h>
 #include <dlfcn.h>
 
@@ -80,6 +80,11 @@ CUresult cuFuncSetCacheConfig(CUfunction, CUfunc_cache) { return CUDA_SUCCESS; }
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute wanted, CUfunction) {
   return CUresult(answer(value, wanted == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0));
+}
+
+CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, CUstream stream, void**, void**) {
+  return CUresult(launch(stream));
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction, void**, void**) {

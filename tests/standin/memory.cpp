@@ -14,6 +14,9 @@ namespace {
 // So much of a new allocation is filled with NaN. The rest is left untouched, and so costs nothing.
 constexpr size_t kPoisoned = 2 << 20;
 
+// CUDA promises not to wait for a copy out of pageable memory only up to this size.
+constexpr size_t kStaged = 64 << 10;
+
 cudaError_t allocate(void** out, size_t size, int place) {
   if (spoils_capture()) return fail(cudaErrorStreamCaptureUnsupported);
   if (size == 0) return answer(out, nullptr);
@@ -57,7 +60,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
   } else {
     stream->submit([=] { std::memmove(to, from, size); });
   }
-  const bool waits = machine->place_of(to) == kPageable;
+  const bool waits = machine->place_of(to) == kPageable ||
+                     (machine->place_of(from) == kPageable && size > kStaged);
   return waits ? cudaStreamSynchronize(stream) : cudaSuccess;
 }
 
