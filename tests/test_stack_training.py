@@ -1,11 +1,12 @@
 """MultiModelOptimizer on a Stack, against the same optimizer on the same modules in a loop."""
 
 import copy
+import sys
 
 import pytest
 import torch
 from helpers import ADAM, through_disk
-from test_stack import BATCHED, LOOPED, in_loop, mlp, twins, vectors
+from test_stack import BATCHED, LOOPED, Custom, in_loop, mlp, twins, vectors
 from torch import nn
 from torch.testing import assert_close
 
@@ -42,6 +43,9 @@ class Runs:
                 optimizer.step()
         return self
 
+    def steps_as_one(self):
+        return self.optimizers[0]._stepper.plan.stacked_positions is not None
+
     def check(self, **tolerance):
         tolerance = {"atol": 2e-5, "rtol": 1e-4, "equal_nan": True} | tolerance
         assert_close(*(models.state_dict() for models in self.models), **tolerance)
@@ -73,7 +77,54 @@ OPTIONS = {
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_options(name):
-    Runs(**OPTIONS[name]).train(4).check()
+    runs = Runs(**OPTIONS[name]).train(4).check()
+    assert runs.steps_as_one() == (name not in ("accumulation", "amsgrad for one", "adafactor"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": torch.bfloat16},
+        {"dtype": torch.bfloat16, "master_weights": True, "sync_frequency": 2},
+        {"dtype": torch.float16, "sharing_ratio": 0.2},
+        {"dtype": torch.float32, "state_dtype": "int8"},
+        {"dtype": torch.float32, "ema_decay": 0.9, "sync_frequency": 2},
+    ],
+    ids=str,
+)
+def test_storage_options_give_the_bits_of_a_loop(options):
+    """A product by elements has the same gradient either way, so even the noise has to agree."""
+    options, shape = dict(options), (3, 1500)
+    dtype = options.pop("dtype")
+
+    def make():
+        return Custom(lambda m, x: m.weight * x, weight=nn.Parameter(torch.randn(shape).to(dtype)))
+
+    runs = Runs(make, lambda: torch.randn(shape).to(dtype), **options).train(4)
+    assert runs.check(atol=0, rtol=0).steps_as_one()
+
+
+def test_a_step_makes_no_python_call_for_each_member():
+    def calls(count):
+        stack, made = mmopt.Stack([mlp() for _ in range(count)]), []
+        optimizer = mmopt.MultiModelOptimizer(stack, clip_grad_norm=1.0)
+        for step in range(4):
+            sys.setprofile((lambda *_: made.append(1)) if step == 3 else None)
+            optimizer.zero_grad()
+            stack(vectors()).sum().backward()
+            optimizer.step()
+        sys.setprofile(None)
+        return len(made)
+
+    assert calls(40) == calls(3)
+
+
+def test_a_step_invalidates_a_members_own_graph():
+    runs = Runs().train(2)
+    loss = runs.models[0]["1"](vectors()).sum()
+    runs.train(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_on_each_backend(target):
@@ -87,6 +138,7 @@ def test_on_each_backend(target):
     runs.train(3).check()
 
 
+@pytest.mark.filterwarnings("ignore:the gradient norm of")
 def test_a_member_with_a_nan_sits_out_alone():
     runs = Runs().train(2)
     for models, _ in runs:
@@ -99,6 +151,11 @@ def test_a_member_with_a_nan_sits_out_alone():
 
 def state_of(models, optimizer, name="1"):
     return optimizer.state[models[name][0].weight]
+
+
+def swap_parameter(models, optimizer):
+    del optimizer.state[models["1"][0].weight]
+    models["1"][0].weight = optimizer.param_groups[1]["params"][0] = nn.Parameter(torch.ones(8, 4))
 
 
 EDITS = {
@@ -114,6 +171,8 @@ EDITS = {
     "zero a moment": lambda m, o: state_of(m, o)["exp_avg"].zero_(),
     "replace a moment": lambda m, o: state_of(m, o).update(exp_avg=torch.ones(8, 4)),
     "a count": lambda m, o: state_of(m, o).update(step=torch.tensor(40.0)),
+    "move a moment": lambda m, o: setattr(state_of(m, o)["exp_avg"], "data", torch.ones(8, 4)),
+    "swap a parameter": swap_parameter,
     "forget one": lambda m, o: o.state.pop(m["1"][0].weight, None),
     "forget all": lambda m, o: o.state.clear(),
     "reload": lambda m, o: o.load_state_dict(through_disk(o.state_dict())),
@@ -126,6 +185,7 @@ EDITS = {
 def test_edits_between_steps(name):
     runs = Runs(sharing_ratio=0.2).train(2)
     runs.train(1, EDITS[name]).train(2).train(1, EDITS[name]).train(1).check()
+    assert runs.steps_as_one() == (name not in ("freeze one", "amsgrad"))
 
 
 def test_entries_that_were_taken_earlier_stay_live():
@@ -158,6 +218,20 @@ def test_a_common_trunk_and_a_group_of_no_model():
         optimizer.add_param_group({"params": [extras[optimizer]]})
     runs.train(3, lambda _, optimizer: extras[optimizer].sum().backward()).check()
     assert_close(*extras.values())
+    assert runs.steps_as_one()
+
+
+def test_tensors_that_get_their_first_gradient_late():
+    def run(module, x):
+        return module.late(module.common(module.net(x))) if module.training else module.net(x)
+
+    common = nn.Linear(2, 2)
+    runs = Runs(lambda: Custom(run, net=mlp(), common=common, late=nn.Linear(2, 2)).eval())
+    runs.train(2, None).check()
+    runs.train(2, lambda models, _: models["0"].common.bias.sum().backward()).check()
+    for models, _ in runs:
+        models.train()
+    assert runs.train(2).check().steps_as_one()
 
 
 def test_a_grad_scaler():
@@ -172,6 +246,7 @@ def test_a_grad_scaler():
             scaler.step(optimizer)
             scaler.update()
     runs.check()
+    assert runs.steps_as_one()
     assert [scaler.get_scale() for scaler in scalers] == [128, 128]
 
 
@@ -211,3 +286,4 @@ def test_members_come_and_go():
         runs.train(3).check()
     assert list(runs.models[0]) == ["0", "2", "3", "new"]
     assert runs.models[0].fallback is None
+    assert runs.steps_as_one()

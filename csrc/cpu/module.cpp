@@ -4,6 +4,7 @@
 
 #include "core/bind.h"
 #include "guard/guard.h"
+#include "guard/stamps.h"
 
 namespace mmopt {
 
@@ -48,4 +49,5 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("built_for") = target.name;
   mmopt::bind_kernels(module, target.common, target.rules);
   mmopt::bind_guard(module);
+  mmopt::bind_stamps(module);
 }

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 from zlib import crc32
 
+import torch
 from torch import Tensor
 
 from ..codegen.numbers import evaluate
@@ -35,6 +36,7 @@ from .settings import (
     normalised,
 )
 from .stack.module import Stack
+from .stack.stepping import StackedSteps
 
 T = TypeVar("T")
 _COSINE_UPDATES = 10000
@@ -66,6 +68,7 @@ class Population(FusedOptimizer):
     """Of all ranks' models."""
     _limits: Limits
     _stack: Stack | None
+    _stacked_steps: StackedSteps
     _match: KeptMatcher
     _overrides: list[Override]
     _lookahead: tuple[int, float] | None
@@ -95,9 +98,16 @@ class Population(FusedOptimizer):
 
     def _members_changed(self) -> None:
         """Makes the core plan anew."""
-        self._request = None
+        self._request, self._stacked_steps = None, StackedSteps()
         self._stepper.forget_plan()
         self._stepper.ledger.rename(self._model_names())
+
+    @torch._disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._stack is None or not set_to_none:
+            super().zero_grad(set_to_none)
+        else:
+            self._stacked_steps.clear_gradients(self.param_groups, self._stack._columns())
 
     def _model_names(self) -> list[str]:
         """This rank's; then the common tensors, which are clipped as one more."""

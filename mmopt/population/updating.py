@@ -6,6 +6,7 @@ from typing import Any
 from ..backend.workspace import is_capturing
 from ..plan.tensors import parameters_of
 from ..step.interrupts import Uninterrupted
+from ..step.program import Commit
 from ..step.request import Action, Request, Schedule
 from ..step.stepper import Grads, Subject
 from . import accumulation, saving
@@ -14,6 +15,18 @@ from .base import Population
 
 def _subject(optimizer: Population, grads: Grads | None = None) -> Subject:
     return Subject(optimizer.param_groups, optimizer.state, optimizer._structure, grads)
+
+
+def _run(
+    optimizer: Population, request: Request, commit: Commit = (), grads: Grads | None = None
+) -> None:
+    stepper, subject, stack = optimizer._stepper, _subject(optimizer, grads), optimizer._stack
+    may_stack = grads is None and optimizer.gradient_accumulation_steps == 1
+    if stack is not None and may_stack and optimizer.process_group is None:
+        steps = optimizer._stacked_steps
+        if steps.run(stepper, subject, request, commit, stack._columns()):
+            return
+    stepper.run(subject, request, commit)
 
 
 def _next_request(optimizer: Population, scaling: tuple[Any, Any], on_device: bool) -> Request:
@@ -35,7 +48,7 @@ def _update(optimizer: Population, request: Request, grads: Grads | None = None)
     commit = [partial(vars(optimizer).update, changes)]
     if grads is not None:
         commit += accumulation.window_resets(optimizer.state)
-    optimizer._stepper.run(_subject(optimizer, grads), request, commit)
+    _run(optimizer, request, commit, grads)
 
 
 def step(optimizer: Population) -> None:
@@ -82,7 +95,7 @@ def _by_hand(optimizer: Population, action: Action, schedule: Schedule) -> Reque
 
 def share(optimizer: Population) -> None:
     schedule = Schedule(optimizer.sharing_ratio, 1, optimizer.reduction == "sum")
-    optimizer._stepper.run(_subject(optimizer), _by_hand(optimizer, Action.SHARE, schedule))
+    _run(optimizer, _by_hand(optimizer, Action.SHARE, schedule))
 
 
 def sync(optimizer: Population) -> None:
@@ -90,4 +103,4 @@ def sync(optimizer: Population) -> None:
         optimizer, Action.SYNC, Schedule(sync_ratio=optimizer.sync_ratio, sync_every=1)
     )
     commit = partial(vars(optimizer).update, manual_syncs=optimizer.manual_syncs + 1)
-    optimizer._stepper.run(_subject(optimizer), request, [commit])
+    _run(optimizer, request, [commit])

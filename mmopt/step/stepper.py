@@ -59,8 +59,9 @@ def _due(request: Request) -> tuple[bool, bool, bool]:
 
 def _without_gradients(subject: Subject) -> Subject:
     """For a step that reads none. A frozen tensor that has one trains, and any tensor can say so."""
-    params = parameters_of(subject.groups)
-    marks = [None if p.requires_grad or p.grad is None else p.detach() for p in params]
+    params = subject.stacked.tensors if subject.stacked else parameters_of(subject.groups)
+    pairs = zip(params, subject.grads or [param.grad for param in params], strict=True)
+    marks = [None if p.requires_grad or grad is None else p.detach() for p, grad in pairs]
     return subject._replace(grads=marks)
 
 

@@ -13,6 +13,7 @@ from .likeness import Member
 from .linear import Perceptron
 from .operators import Unbatchable
 from .results import unbatched
+from .stamps import Addresses
 from .trial import Trial
 from .watch import Parts, Snapshot, Watch
 
@@ -83,8 +84,7 @@ class Batch:
         self._common_buffers = self._buffers.keys() - columns.keys()
         is_perceptron = Perceptron.suits(first.module, columns)
         self._perceptron = Perceptron(first.module, columns) if is_perceptron else None
-        self._aliases = aliases
-        self._addresses = list(map(Tensor.data_ptr, aliases))
+        self._aliases = Addresses(aliases)
         _keep_freed_memory()
         self._watch, self._first = Watch(parts), Snapshot(first.parts)
         self._proven: dict[tuple[Any, ...], list[str]] = {}
@@ -97,8 +97,8 @@ class Batch:
         return (
             self._watch.is_unchanged()
             and self.is_intact()
-            and self._addresses == list(map(Tensor.data_ptr, self._aliases))
-            and not any(alias.requires_grad for alias in self._aliases)
+            and self._aliases.is_unchanged()
+            and not any(alias.requires_grad for alias in self._aliases.tensors)
         )
 
     def run(self, call: Call, signature: tuple[Any, ...]) -> Any:

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-_BASE: Any = torch._C.TensorBase
-own_grad = _BASE.grad.__get__
-"""A parameter's gradient, without what a batched pass may have left in its column."""
-set_own_grad = _BASE.grad.__set__
+from .stamps import Addresses, own_grad, set_own_grad
 
 
 def stacked_like(example: Tensor, count: int) -> Tensor:
@@ -38,7 +35,7 @@ class Column:
     """
 
     def __init__(self, members: Sequence[Tensor]) -> None:
-        self.members = list(members)
+        self.members = tuple(members)
         self.are_parameters = isinstance(members[0], nn.Parameter)
         for member in members:
             if isinstance(member, StackedParameter):
@@ -47,7 +44,7 @@ class Column:
             self.stacked = stacked_like(members[0], len(members))
             for member, row in zip(members, rows_of(self.stacked), strict=True):
                 member.data = row.copy_(member)
-        self.addresses = [member.data_ptr() for member in members]
+        self._addresses = Addresses(members)
         self.is_dissolved = False
         self.needs_members = True
         """Whether autograd has to reach each member. True too while that is not known."""
@@ -59,19 +56,25 @@ class Column:
                 vars(member)["column"] = self
 
     def is_intact(self) -> bool:
-        return not self.is_dissolved and self.addresses == list(map(Tensor.data_ptr, self.members))
+        return not self.is_dissolved and self._addresses.is_unchanged()
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         return list(map(id, tensors)) == list(map(id, self.members)) and self.is_intact()
 
+    def trains_alike(self) -> bool:
+        """Whether all members require a gradient, or none. Makes `stacked` follow them."""
+        if not self.needs_members:
+            return True
+        trains = [member.requires_grad for member in self.members]
+        self.stacked.requires_grad_(any(trains))
+        self.needs_members = any(trains) and (
+            not all(trains) or bool(self.was_asked_for) or any(map(_has_hooks, self.members))
+        )
+        return all(trains) or not any(trains)
+
     def operand(self, reach_members: bool) -> Tensor:
         """The stacked values, joined to the autograd graph."""
-        if self.needs_members:
-            trains = [member.requires_grad for member in self.members]
-            self.stacked.requires_grad_(any(trains))
-            self.needs_members = any(trains) and (
-                not all(trains) or bool(self.was_asked_for) or any(map(_has_hooks, self.members))
-            )
+        self.trains_alike()
         reach_members |= self.needs_members
         gathers = reach_members or self.was_asked_for is None
         if gathers and self.stacked.requires_grad and torch.is_grad_enabled():
@@ -80,6 +83,23 @@ class Column:
 
     def hand_out_gradients(self) -> None:
         _hand_out(self.members, self.stacked)
+
+    def joined_gradients(self) -> Tensor | None:
+        """The members' own gradients as one tensor, if they are still the rows of one."""
+        self.hand_out_gradients()
+        first, row = own_grad(self.members[0]), self.stacked.detach()[0]
+        if first is None or first.layout is not torch.strided:
+            return None
+        start, form = first.data_ptr(), (row.dtype, row.shape, row.stride())
+        for index, grad in enumerate(map(own_grad, self.members)):
+            if grad is None or grad.layout is not torch.strided or grad.is_neg():
+                return None
+            if _placement(grad) != (start + index * row.nbytes, *form):
+                return None
+        storage = first.untyped_storage()
+        if start + self.stacked.nbytes > storage.data_ptr() + storage.nbytes():
+            return None  # separate tensors that happen to be adjacent
+        return first.detach().as_strided(self.stacked.shape, self.stacked.stride())
 
     def dissolve(self) -> None:
         """Makes the members ordinary again, each in memory of its own."""
@@ -94,11 +114,12 @@ class Column:
                 # A graph that was built earlier may yet be differentiated.
                 self.stacked.requires_grad_()
                 self.stacked.register_post_accumulate_grad_hook(partial(_hand_out, self.members))
-            for member, address in zip(self.members, self.addresses, strict=True):
+            start = self.stacked.data_ptr()
+            for member in self.members:
                 if isinstance(member, StackedParameter):
                     member.__class__ = nn.Parameter  # type: ignore[assignment]
                     del vars(member)["column"]
-                if member.data_ptr() == address:
+                if 0 <= member.data_ptr() - start < self.stacked.nbytes:
                     member.data = member.data.clone()
 
 
@@ -118,7 +139,7 @@ def _has_hooks(param: Tensor) -> bool:
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
 
 
-def _hand_out(members: list[Tensor], stacked: Tensor) -> None:
+def _hand_out(members: Sequence[Tensor], stacked: Tensor) -> None:
     if (grad := stacked.grad) is None:
         return
     stacked.grad = None

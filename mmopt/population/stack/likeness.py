@@ -177,7 +177,7 @@ def _contents(value: Any, parts: Parts, is_shared: bool) -> list[Any] | None:
         return None
     if type(value) is not types.SimpleNamespace and type(value).__new__ is not object.__new__:
         return None
-    parts.namespaces[id(vars(value))] = vars(value)
+    parts.containers[id(vars(value))] = vars(value)
     return [part for pair in sorted(vars(value).items()) for part in pair]
 
 

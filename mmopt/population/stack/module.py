@@ -107,6 +107,9 @@ class Stack(nn.ModuleDict):
         """Runs each member on its own row of every tensor argument."""
         return self._run(Call(args, kwargs, has_rows=True))
 
+    def _columns(self) -> list[Column]:
+        return list(self._cache.columns.values())
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         if set_to_none:  # spares handing them out
             for column in self._cache.columns.values():

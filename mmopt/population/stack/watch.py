@@ -1,14 +1,15 @@
-"""Notices edits to modules. It runs before every pass, so it leaves all loops to built-ins."""
+"""Notices edits to modules."""
 
 import copy
-import gc
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from .stamps import Addresses, Contents
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -23,16 +24,15 @@ _version = attrgetter("_version")
 class Parts:
     """What the behaviour of some modules depends on, by id."""
 
-    namespaces: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """The `__dict__` of modules, and of objects that they hold."""
     containers: dict[int, Any] = field(default_factory=dict)
+    """The `__dict__` of modules and of objects that they hold, and their dicts and lists."""
     hooks: dict[int, dict[int, Any]] = field(default_factory=dict)
     constants: dict[int, Tensor] = field(default_factory=dict)
     """Tensors that are neither parameters nor buffers."""
 
     def add_modules(self, modules: Iterable[nn.Module]) -> "Parts":
         for namespace in map(vars, modules):
-            self.namespaces[id(namespace)] = namespace
+            self.containers[id(namespace)] = namespace
             for key in REGISTRIES:
                 self.containers[id(namespace[key])] = namespace[key]
             for key in CALL_HOOKS:
@@ -44,49 +44,27 @@ class Parts:
             getattr(self, kind).update(found)
 
 
-class _Same:
-    """Equal to one object only. A tensor's own `==` compares elements."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return other is self.value
-
-
-def _comparable(namespace: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value if key in BOOKKEEPING or type(value) in (*PLAIN, tuple) else _Same(value)
-        for key, value in namespace.items()
-    }
-
-
 class Watch:
     def __init__(self, parts: Parts) -> None:
-        self._namespaces = list(parts.namespaces.values())
-        self._attributes = list(map(_comparable, self._namespaces))
-        self._hooks = [hooks for hooks in parts.hooks.values() if not hooks]
-        self._containers = (*parts.containers.values(), *filter(None, parts.hooks.values()))
-        self._contents = gc.get_referents(*self._containers)
-        self._constants = [found for found in parts.constants.values() if not found.is_inference()]
-        self._versions = list(map(_version, self._constants))
+        # Polling all the empty dicts of hooks would take longer than the rest.
+        self._no_hooks = [hooks for hooks in parts.hooks.values() if not hooks]
         self._hooks_ever = RemovableHandle.next_id
+        self._contents = Contents([*parts.containers.values(), *filter(None, parts.hooks.values())])
+        self._constants = [found for found in parts.constants.values() if not found.is_inference()]
+        self._addresses, self._versions = Addresses(self._constants), self._read_versions()
+
+    def _read_versions(self) -> list[int]:
+        return list(map(_version, self._constants))
 
     def is_unchanged(self) -> bool:
         if self._hooks_ever != RemovableHandle.next_id:  # a hook was added somewhere
-            if any(self._hooks):
+            if any(self._no_hooks):
                 return False
             self._hooks_ever = RemovableHandle.next_id
-        contents = gc.get_referents(*self._containers)
-        try:
-            return (
-                len(contents) == len(self._contents)
-                and all(map(is_, contents, self._contents))
-                and self._attributes == self._namespaces
-                and self._versions == list(map(_version, self._constants))
-            )
-        except (RuntimeError, ValueError):  # an array has taken the place of a number
-            return False
+        return self._contents.is_unchanged() and (
+            not self._constants
+            or (self._addresses.is_unchanged() and self._versions == self._read_versions())
+        )
 
 
 class Snapshot(Watch):
@@ -94,10 +72,11 @@ class Snapshot(Watch):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        watched: tuple[Any, ...] = (*self._namespaces, *self._containers, *self._hooks)
+        watched: tuple[Any, ...] = (*self._contents.containers, *self._no_hooks)
         self._copies = [(found, copy.copy(found)) for found in watched if hasattr(found, "clear")]
 
     def restore(self) -> None:
         for container, contents in self._copies:
             container.clear()
             (container.update if hasattr(container, "update") else container.extend)(contents)
+        self._contents = Contents(self._contents.containers)  # a set may be in another order

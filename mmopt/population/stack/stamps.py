@@ -1,0 +1,69 @@
+"""What a stack asks about all its members at every step. csrc/guard/stamps.h answers faster.
+
+A stamp is equal to an earlier one if nothing has changed. It is made of addresses, so whoever keeps
+one has to keep what it was taken of.
+"""
+
+import gc
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...backend import native
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+own_grad = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
+"""A parameter's gradient, without what a batched pass may have left in its column."""
+set_own_grad = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
+
+
+def _compiled(function: F) -> F:
+    return getattr(native.load("cpu")[0], function.__name__, function)
+
+
+def contents(containers: Iterable[Any]) -> list[Any]:
+    found: list[Any] = []
+    for container in containers:
+        found.append(container)
+        found += container.values() if type(container) is dict else gc.get_referents(container)
+    return found
+
+
+@_compiled
+def stamp_contents(containers: tuple[Any, ...]) -> object:
+    return list(map(id, contents(containers)))
+
+
+@_compiled
+def stamp_addresses(tensors: tuple[Tensor, ...]) -> object:
+    return [torch._C._has_storage(tensor) and tensor.data_ptr() for tensor in tensors]
+
+
+@_compiled
+def any_own_grad(tensors: tuple[Tensor, ...]) -> bool:
+    return any(grad is not None for grad in map(own_grad, tensors))
+
+
+class Contents:
+    """Which objects some dicts, lists, sets or cells hold."""
+
+    def __init__(self, containers: Iterable[Any]) -> None:
+        self.containers = tuple(containers)
+        self._held, self._stamp = contents(self.containers), stamp_contents(self.containers)
+
+    def is_unchanged(self) -> bool:
+        return self._stamp == stamp_contents(self.containers)
+
+
+class Addresses:
+    """Where some tensors lie."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.tensors = tuple(tensors)
+        self._stamp = stamp_addresses(self.tensors)
+
+    def is_unchanged(self) -> bool:
+        return self._stamp == stamp_addresses(self.tensors)
