@@ -1,7 +1,8 @@
 """What all of mmopt's optimizers have in common: groups, the one `step`, checkpoints, copies."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..plan.tensors import parameters_of
 from ..rules.definition import Group, Rule
 from ..step.ledger import Ledger
 from ..step.stepper import Stepper
-from . import checkpoint, shards
+from . import average, checkpoint, shards
 from .checkpoint import CLIP_KEY, SKIPPED_KEY
 from .options import (
     COUNT_OR_ZERO,
@@ -42,6 +43,7 @@ class FusedOptimizer(Optimizer):
     """What hides part of the model from this optimizer. The next step finds out, if unknown."""
     _averages = True
     """False while a wrapper, which has still to move the weights, keeps their average."""
+    _shows_average = False
     _per_optimizer: tuple[str, ...] = (*PER_OPTIMIZER,)
     _kept_on_load: tuple[str, ...] = (*STORAGE_DEFAULTS, checkpoint.FORMAT_KEY, checkpoint.RULE_KEY)
 
@@ -96,6 +98,8 @@ class FusedOptimizer(Optimizer):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. `closure`, if given, runs first, and its result is returned."""
+        if self._shows_average:
+            self._refuse_inside_ema_weights("step()")
         if self._wrapper is not None:
             self._refuse_partial_sums()
         loss = None
@@ -104,6 +108,28 @@ class FusedOptimizer(Optimizer):
                 loss = closure()
         self._update()
         return loss
+
+    @contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """Within this block the model holds the average that `ema_decay` keeps. Afterwards it has
+        its own bits again. Buffers are left as they are."""
+        if wrapper := self._wrapper or shards.find_wrapper(self.param_groups):
+            raise RuntimeError(
+                f"under {wrapper.name} mmopt holds only part of the weights, so it cannot put "
+                "their average in the model: use fully_shard or DDP"
+            )
+        is_nested, self._shows_average = self._shows_average, True
+        try:
+            with average.swapped_in(self.param_groups, self.state):
+                yield
+        finally:
+            self._shows_average = is_nested
+
+    def _refuse_inside_ema_weights(self, call: str) -> None:
+        if self._shows_average:
+            raise RuntimeError(
+                f"inside ema_weights() the model holds its average: call {call} after the block"
+            )
 
     def _refuse_partial_sums(self) -> None:
         if self._wrapper is _UNKNOWN:
@@ -173,6 +199,7 @@ class FusedOptimizer(Optimizer):
             keys.setdefault(id(param), position)
         state = {keys[id(k)] if isinstance(k, Tensor) else k: v for k, v in self.state.items()}
         groups, skipped = [], self._stepper.ledger.counts(ModelRow.SKIPPED)
+        reshards = shards.is_called_from("torch.distributed.checkpoint")
         for number, live in enumerate(self.param_groups):
             live.update(self._clip_entry() | {SKIPPED_KEY: skipped[self._model_of(live)]})
             groups.append(group := checkpoint.plain({**live, "params": []}))
@@ -182,6 +209,7 @@ class FusedOptimizer(Optimizer):
                 if entries := self.state.get(param):
                     label = label_in(live, number, index)
                     entries = checkpoint.completed(rule, param, live, entries, label)
+                    entries = checkpoint.with_saved_codes(entries, rule, reshards)
                     if self._saves_plain_numbers:
                         entries = checkpoint.with_plain_numbers(entries, rule)
                     state[key] = rule.to_saved(entries, group) if rule.to_saved else entries
@@ -211,8 +239,9 @@ class FusedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in a checkpoint of this class, or of the one it replaces, or raises unchanged.
 
-        The 16-bit options stay as they are, and state is converted to suit them.
+        The 8- and 16-bit options stay as they are, and state is converted to suit them.
         """
+        self._refuse_inside_ema_weights("load_state_dict()")
         given = state_dict.copy() if isinstance(state_dict, dict) else state_dict
         given = checkpoint.through_hooks(self._optimizer_load_state_dict_pre_hooks, self, given)
         # State that is made in inference mode could never be updated outside it.
@@ -251,6 +280,8 @@ class FusedOptimizer(Optimizer):
             self._refill(old_groups, old_state)
             raise
         self._stepper.ledger.restore(skipped)
+        if any(group.get("ema_decay") is not None for group in self.param_groups):
+            self._stepper.forget_plan()  # it left out frozen tensors, which may now have an average
         self._wrapper = _UNKNOWN
 
     def _refill(self, groups: Sequence[Group], state: dict[Tensor, Any]) -> None:
@@ -278,6 +309,7 @@ class FusedOptimizer(Optimizer):
                 # Under another class's options, unknown state is that class's and no wrapper's.
                 if not loaded >= rule.options.keys():
                     checkpoint.check_no_extras(rule, param, group, entries, label)
+                checkpoint.check_average(saved, entries, label)
                 self.state[param] = self._load_entries(param, group, entries, label)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -285,5 +317,5 @@ class FusedOptimizer(Optimizer):
         return {
             key: value
             for key, value in vars(self).items()
-            if key != "step" and not key.startswith("_optimizer_")
+            if key not in ("step", "_shows_average") and not key.startswith("_optimizer_")
         }

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from ..plan import codes
 from ..plan.state import StateBuilder
-from ..plan.storage import COUNT
+from ..plan.storage import COUNT, ranges_key
 from ..rules import adam, aggmo
 from ..rules.definition import Group, Rule
 from .options import plain
@@ -126,7 +127,9 @@ class _BuffersByBeta(Mapping[float, Tensor]):
         return aggmo.buffer_keys(self._owner._latest_betas[self._group])
 
     def __getitem__(self, beta: float) -> Tensor:
-        return self._owner.state[self._param][self._keys()[beta]]
+        entries, key = self._owner.state[self._param], self._keys()[beta]
+        ranges = entries.get(ranges_key(key))
+        return entries[key] if ranges is None else codes.decoded(entries[key], ranges, False)
 
     def __iter__(self) -> Iterator[float]:
         return (beta for beta, key in self._keys().items() if key in self._owner.state[self._param])

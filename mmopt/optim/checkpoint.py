@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map
 
+from ..plan import codes
 from ..plan.state import StateBuilder
 from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, SLOW, ranges_key
-from ..plan.tensors import local
+from ..plan.tensors import is_sharded, local
 from ..rules.definition import Group, Rule
 from ..rules.stages import pull_back
 from . import options
@@ -122,8 +123,13 @@ def copied(value: Any, device: torch.device | None = None) -> Any:
 
 
 def staged_group(live: Group, saved: Group, kept: Iterable[str]) -> dict[str, Any]:
-    """A copy of the saved options, but for the keys that are `kept` as they are."""
+    """A copy of the saved options, but for the keys that are `kept` as they are.
+
+    A checkpoint may start the moving average or set its decay, and never stops it.
+    """
     own = {key: live[key] for key in ("params", *kept) if key in live}
+    if saved.get("ema_decay") is not None:
+        own.pop("ema_decay", None)
     return {**copied({key: value for key, value in saved.items() if key not in own}), **own}
 
 
@@ -163,6 +169,15 @@ def check_no_extras(rule: Rule, param: Tensor, group: Group, saved: Group, label
     known = _known_keys(rule, param, group)
     if extras := [key for key in saved if key not in known]:
         raise _not_kept(rule, label, extras)
+
+
+def check_average(saved_group: Group, saved: Group, label: str) -> None:
+    """torch.distributed.checkpoint reads only the entries that the live optimizer has."""
+    if saved and saved_group.get("ema_decay") is not None and AVERAGE not in saved:
+        raise damaged(
+            f"it was saved with ema_decay, and the average of {label} is missing: "
+            "pass ema_decay to the optimizer that loads it"
+        )
 
 
 def loaded_entries(
@@ -234,10 +249,29 @@ def completed(
 ) -> dict[str, Any]:
     """With the entries of any option turned on since the last step, which loading will look for."""
     declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
-    if all(entries.get(s.key) is not None for s in declared if s.when and s.exists(group)):
+    optional = [slot.key for slot in declared if slot.when and slot.exists(group)]
+    optional += [AVERAGE] * (group.get("ema_decay") is not None)
+    if all(entries.get(key) is not None for key in optional):
         return entries
     builder = StateBuilder(rule, param, group, entries, label)
-    return builder.build() if builder.started else entries
+    return builder.build() if builder.started else builder.build_idle()
+
+
+def with_saved_codes(entries: dict[str, Any], rule: Rule, reshards: bool) -> dict[str, Any]:
+    """Each 8-bit slot as a dict under its own key. A class that does not know the format fails on
+    that, where it would take bare codes for values, and a missing key for a fresh start.
+
+    Blocks follow one tensor's memory. Where the reader's may differ, the values are saved instead.
+    """
+    coded = [slot for slot in rule.slots if ranges_key(slot.key) in entries]
+    saved = dict(entries) if coded else entries
+    for slot in coded:
+        stored, ranges = saved[slot.key], saved.pop(ranges_key(slot.key))
+        if reshards or is_sharded(stored) or not stored.is_contiguous():
+            saved[slot.key] = codes.decoded(stored, ranges, slot.positive)
+        else:
+            saved[slot.key] = {codes.CODES: stored, codes.RANGES: ranges}
+    return saved
 
 
 def with_plain_numbers(entries: Mapping[str, Any], rule: Rule) -> dict[str, Any]:

@@ -23,6 +23,13 @@ class AdamW(AdamWBase):
     rule = adam.adamw
 
 
+class AdamW8bit(AdamW):
+    """AdamW whose state takes about two bytes for each parameter."""
+
+    rule = adam.adamw
+    storage_defaults = {**AdamW.storage_defaults, "state_dtype": "int8"}  # noqa: RUF012
+
+
 class Adam(FromTorch):
     rule = adam.adam
 

@@ -25,7 +25,7 @@ class _Keywords(TypedDict, total=False):
     backend: str
     stochastic_rounding: bool
     master_weights: bool
-    state_dtype: torch.dtype | None
+    state_dtype: torch.dtype | str | None
     ema_decay: float | None
 
 class A2GradExp(FromTorchOptimizer):
@@ -125,6 +125,14 @@ class AdamW(AdamWBase):
         foreach: bool | None = None, capturable: bool = False, differentiable: bool = False,
         fused: bool | None = None, **keywords: Unpack[_Keywords]) -> None:
         """Adam with decoupled weight decay (arXiv:1711.05101), as `torch.optim.AdamW`."""
+
+class AdamW8bit(AdamW):
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001,
+        betas: Sequence[float | Tensor] | ArrayLike = (0.9, 0.999), eps: float = 1e-08,
+        weight_decay: float = 0.01, amsgrad: bool = False, *, maximize: bool = False,
+        foreach: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        fused: bool | None = None, **keywords: Unpack[_Keywords]) -> None:
+        """AdamW whose state takes about two bytes for each parameter."""
 
 class AdamWScheduleFree(ScheduleFreeBase):
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.0025,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,7 +13,14 @@ from ..backend.choice import check_backend
 from ..backend.workspace import is_capturing
 from ..plan.layout import ModelRow
 from ..plan.problems import label_of
-from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, MASTER_KEYS, SLOW, STORAGE_DEFAULTS
+from ..plan.storage import (
+    AVERAGE,
+    AVERAGE_WEIGHT,
+    MASTER_KEYS,
+    SLOW,
+    STORAGE_DEFAULTS,
+    state_dtype_of,
+)
 from ..plan.structure import Structure
 from ..plan.tensors import Groups, State, parameters_of
 from ..rules.definition import Group
@@ -69,6 +77,8 @@ class Lookahead(Optimizer):
         check_group(pull_back, {"lookahead_alpha": alpha, **STORAGE_DEFAULTS, **storage})
         check_backend(backend, pull_back)
         if isinstance(optimizer, FusedOptimizer):
+            for options in optimizer.param_groups:
+                state_dtype_of(optimizer.rule_of(options), storage)
             for options in (optimizer.defaults, *optimizer.param_groups):
                 options.update(storage)
         elif storage.get("master_weights") or storage.get("ema_decay") is not None:
@@ -137,6 +147,12 @@ class Lookahead(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
 
+    def ema_weights(self) -> AbstractContextManager[None]:
+        """Within this block the model holds the average that `ema_decay` keeps."""
+        if not isinstance(self.optimizer, FusedOptimizer):
+            raise RuntimeError("ema_weights() needs an mmopt optimizer inside Lookahead")
+        return self.optimizer.ema_weights()
+
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if is_capturing():
@@ -149,7 +165,7 @@ class Lookahead(Optimizer):
         averages = fused is not None and all(due)
         if any(due):
             self._stepper.prepare(*self._slow_step(averages))  # raises before the fast step writes
-            self._lend(self.state, self.fast_state)
+            self._hand_over(self.state, self.fast_state)
         try:
             vars(inner).update({"_averages": False} if averages else {})
             loss = self._fast_step(closure)
@@ -163,6 +179,7 @@ class Lookahead(Optimizer):
                 active = fused._stepper.ledger.models[:, ModelRow.ACTIVE]
                 self._stepper.ledger.models[:, ModelRow.HELD].copy_(1 - active)
             self._stepper.launch(ready)
+            self._hand_over(self.state, self.fast_state)
         for group in groups:
             group["counter"] = (group.get("counter", 0) + 1) % self.k
             group["lookahead_steps"] = group.get("lookahead_steps", 0) + 1
@@ -189,7 +206,7 @@ class Lookahead(Optimizer):
         ]
 
     def _slow_step(self, averages: bool) -> tuple[Subject, Request]:
-        self._lend(self.fast_state, self.state)
+        self._hand_over(self.fast_state, self.state)
         groups = [g | {"params": []} if g.get("counter") else g for g in self._slow_groups()]
         inner, steps = self.optimizer, groups[0].get("lookahead_steps", 0)
         names = inner._model_names() if isinstance(inner, FusedOptimizer) else [""]
@@ -205,12 +222,14 @@ class Lookahead(Optimizer):
         request = Request(Action.PULL_BACK, [None] * len(names), averages=averages, salt=steps)
         return Subject(groups, self.state, structure), request
 
-    def _lend(self, source: State, target: State) -> None:
+    def _hand_over(self, source: State, target: State) -> None:
+        """This wrapper keeps none between steps, or it would bring back one that was dropped."""
         for group in self.param_groups:
             if group.get("master_weights") or group.get("ema_decay") is not None:
                 for param in filter(source.get, group["params"]):
                     entries = source[param]
-                    target[param].update({key: entries[key] for key in _BORROWED if key in entries})
+                    take = entries.pop if source is self.state else entries.get
+                    target[param].update({key: take(key) for key in _BORROWED if key in entries})
 
     def _settings(self) -> dict[str, Any]:
         clip = {} if isinstance(self.optimizer, FusedOptimizer) else {CLIP_KEY: self._max_norm}

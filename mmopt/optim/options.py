@@ -97,7 +97,7 @@ def check_group(rule: Rule, group: Group, more: Mapping[str, Any] = {}) -> None:
             _check_option(name, group[name], option.default, bounds, rule.annotation(name, UpTo))
     for name, default in {**STORAGE_DEFAULTS, **more}.items():
         if name == "state_dtype":
-            state_dtype_of(group)
+            state_dtype_of(rule, group)
         elif name == "ema_decay":
             _check_option(name, group[name], default, DECAY, None)
         else:

@@ -74,7 +74,7 @@ def resolve_rule(
     """For MultiModelOptimizer: the class, its groups' defaults, and Lookahead's settings."""
     kind, options, lookahead = _unwrap(rule, options)
     _check_runs_anywhere(kind, "MultiModelOptimizer")
-    if kind is classes.AdamW:
+    if kind in (classes.AdamW, classes.AdamW8bit):
         options.setdefault("weight_decay", 0)
     defaults = kind.bind(None, **options)
     for key in ("params", "clip_grad_norm", "backend"):

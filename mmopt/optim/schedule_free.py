@@ -44,6 +44,7 @@ class ScheduleFreeBase(CountsPerGroup):
         """Each parameter that is in the other mode, with its state and its group's first beta."""
         for group in self.param_groups:
             if group["train_mode"] != train_mode:
+                self._refuse_inside_ema_weights("train() or eval()")
                 for param in group["params"]:
                     if "z" in (entries := self.state.get(param, {})):
                         yield param, entries, float(group["betas"][0])

@@ -31,7 +31,7 @@ def _has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def _is_called_from(package: str) -> bool:
+def is_called_from(package: str) -> bool:
     return package in sys.modules and any(
         frame.f_globals.get("__name__", "").startswith(package)
         for frame, _ in traceback.walk_stack(None)
@@ -44,11 +44,11 @@ def _holds_shards(params: Iterable[Tensor]) -> bool:
 
 def find_wrapper(groups: Groups) -> Wrapper | None:
     """The wrapper that hides part of the model, if any. To be called from within a step."""
-    if _is_called_from("deepspeed.runtime.zero"):
+    if is_called_from("deepspeed.runtime.zero"):
         return _DEEPSPEED
     if _holds_shards(parameters_of(groups)):
         return _FSDP1
-    if _has_peers() and _is_called_from("torch.distributed.optim.zero_redundancy_optimizer"):
+    if _has_peers() and is_called_from("torch.distributed.optim.zero_redundancy_optimizer"):
         return _ZERO
     return None
 

@@ -22,11 +22,13 @@ class RuleOptimizer(FusedOptimizer):
     clip_grad_norm: clips the 2-norm of all gradients as part of the step, leaving `.grad` as it is.
         If the norm is not finite the step changes nothing.
     backend: "auto", "cuda", "triton", "cpu" or "torch".
-    stochastic_rounding, master_weights, state_dtype: how 16-bit tensors are kept.
+    stochastic_rounding, master_weights, state_dtype: how weights and state are kept.
+    ema_decay: keeps a moving average of the weights, for `ema_weights()`.
     """
 
     accepts: ClassVar[Mapping[str, Any]] = {}
     """Keywords of the class being replaced that are no part of the formula, with their defaults."""
+    storage_defaults: ClassVar[Mapping[str, Any]] = STORAGE_DEFAULTS
     positional: ClassVar[str]
     """The arguments that may follow `params` by position, where they are not just the rule's."""
     needs_own_methods: ClassVar[str] = ""
@@ -41,7 +43,7 @@ class RuleOptimizer(FusedOptimizer):
             raise TypeError(f"rule {cls.rule.name} needs the option lr")
         Parameter = inspect.Parameter
         arguments = {"params": Parameter.empty, **cls.rule.options}
-        arguments |= {**cls.accepts, **PER_OPTIMIZER, **STORAGE_DEFAULTS}
+        arguments |= {**cls.accepts, **PER_OPTIMIZER, **cls.storage_defaults}
         ordered = [p.name for p in cls.rule.parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         ordered = ["params", *(vars(cls).get("positional", "").split() or ordered)]
         cls.signature = inspect.Signature(

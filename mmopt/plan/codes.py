@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 from .layout import BLOCK, Codes
 from .tensors import flat, local
 
+CODES, RANGES = "codes", "ranges"
+"""The keys of a slot's two parts in a checkpoint."""
 _INFINITY, _LEAST_NORMAL = 0x7F800000, 0x00800000
 _DROPPED = 20
 _PIECE = 1 << 20
@@ -51,7 +53,7 @@ def _encode_signed(x: Tensor, noise: Tensor | int) -> tuple[Tensor, Tensor, Tens
 
 
 def encode(values: Tensor, positive: bool, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The codes and ranges of flat values that start a block. Without noise it rounds to nearest."""
+    """The codes and ranges of flat values that start a block. No noise rounds to nearest."""
     encoder = _encode_positive if positive else _encode_signed
     draws = 0x8000 if noise is None else _blocks(noise)
     codes, ranges, finite = encoder(_blocks(values.float()), draws)

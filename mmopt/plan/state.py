@@ -68,7 +68,9 @@ class EntryChecker:
     def __init__(self, param: Tensor, label: str, loading: bool) -> None:
         self._param, self._label, self._loading = param, label, loading
 
-    def tensor(self, key: Any, value: Any, dtype: torch.dtype, shape: Any = None) -> Tensor:
+    def tensor(
+        self, key: Any, value: Any, dtype: torch.dtype, shape: Any = None, only_read: bool = False
+    ) -> Tensor:
         """A checked entry, in `dtype`; of the parameter's shape and layout unless given `shape`."""
         param = self._param
         is_real = dtype.is_floating_point
@@ -88,7 +90,7 @@ class EntryChecker:
             return value.to(param.device, dtype, copy=self._loading)
         if placement(value) != placement(param):
             raise self._error(key, "is not sharded as the parameter is")
-        return laid_out_like(param, value, dtype, self._loading)
+        return laid_out_like(param, value, dtype, self._loading and not only_read)
 
     def _error(self, key: Any, problem: str) -> ValueError:
         remedy = (
@@ -173,8 +175,8 @@ class StateBuilder(EntryChecker):
 
     def _build_average(self) -> None:
         param, dtype, kept = self._param, self._storage.average_dtype, self.entries.get(AVERAGE)
-        if kept is None:
-            self.entries |= {AVERAGE: exact_weight(param, self.entries, dtype), AVERAGE_WEIGHT: 0}
+        if kept is None:  # from zero, the first step makes it exactly the weight
+            self.entries |= {AVERAGE: torch.zeros_like(param, dtype=dtype), AVERAGE_WEIGHT: 0}
         elif AVERAGE_WEIGHT not in self.entries:
             raise self._missing(AVERAGE_WEIGHT)
         else:
@@ -202,17 +204,17 @@ class StateBuilder(EntryChecker):
     def _build_slot(self, slot: Slot, required: bool = True) -> None:
         param, key, coded = self._param, slot.key, slot.key in self._storage.coded
         dtype = self._storage.state_dtype if slot.shape is None else working_dtype(param.dtype)
-        value, ranges = self.entries.get(key), self.entries.pop(ranges_key(key), None)
-        if ranges is not None or getattr(value, "dtype", None) == torch.uint8:
-            value, ranges = self._checked_codes(key, value, ranges)
+        value, ranges = self._take_slot(key)
+        if ranges is not None:
             if coded and same_layout(local(value), local(param)):
                 self.entries[key] = self.tensor(key, value, torch.uint8)
                 self.entries[ranges_key(key)] = ranges.to(local(param).device, copy=self._loading)
                 return
             value = codes.decoded(value, ranges, slot.positive)
-        if value is not None:
-            is_real = isinstance(value, Tensor) and value.is_floating_point()
-            value = self.tensor(key, value, value.dtype if coded and is_real else dtype, slot.shape)
+        if coded and isinstance(value, Tensor) and value.is_floating_point():
+            value = self.tensor(key, value.detach(), value.dtype, only_read=True)
+        elif value is not None:
+            value = self.tensor(key, value, dtype, slot.shape)
         elif slot.deferred:
             return
         elif required and self._is_required(slot):
@@ -230,14 +232,23 @@ class StateBuilder(EntryChecker):
             value, self.entries[ranges_key(key)] = codes.encoded(value, param, slot.positive)
         self.entries[key] = value
 
-    def _checked_codes(self, key: str, value: Any, ranges: Any) -> tuple[Tensor, Tensor]:
+    def _take_slot(self, key: str) -> tuple[Any, Tensor | None]:
+        """Its values, if any, and None; or its codes and ranges, from their live or saved form."""
+        value, ranges = self.entries.get(key), self.entries.pop(ranges_key(key), None)
+        if isinstance(ranges, Mapping):  # what DCP makes of a live key that it did not save
+            ranges = None
+        if isinstance(value, Mapping) and codes.CODES in value:
+            value, ranges = value[codes.CODES], value.get(codes.RANGES)
+            # Saved codes are in row-major order, whatever strides they were given since.
+            value = value.contiguous() if isinstance(value, Tensor) else value
+        elif value is None or (ranges is None and getattr(value, "dtype", None) != torch.uint8):
+            return value, None
         kinds = getattr(value, "dtype", None), getattr(ranges, "dtype", None)
         if kinds != (torch.uint8, torch.int32) or value.shape != self._param.shape:
             raise self._error(key, "is not the 8-bit codes and ranges that mmopt made for it")
         if ranges.shape != (-(-local(value).numel() // BLOCK),) or not has_memory(ranges):
             raise self._error(ranges_key(key), "does not have a range for each block")
-        # Saved codes are in row-major order, whatever strides they were given since.
-        return value.contiguous() if self._loading else value, ranges.contiguous()
+        return value, ranges.contiguous()
 
     def _build_scalar(self, key: str, start: float, dtype: torch.dtype) -> None:
         value, device = self.entries.get(key, start), self._param.device

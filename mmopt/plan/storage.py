@@ -41,12 +41,22 @@ def ranges_key(key: str) -> str:
     return f"{key}_ranges"
 
 
-def state_dtype_of(group: Group) -> torch.dtype | None:
+def state_dtype_of(rule: Rule, group: Group) -> torch.dtype | None:
     asked: Any = group.get("state_dtype")
     found = STATE_DTYPES.get(asked, asked) if isinstance(asked, str) else asked
     if found is not None and found not in STATE_DTYPES.values():
         raise ValueError(f"state_dtype must be one of {[None, *STATE_DTYPES]}, not {asked!r}")
+    if found is torch.int8 and rule.whole:
+        raise ValueError(
+            f"8-bit state needs a fused rule, and {rule.name} works on whole tensors: "
+            "use state_dtype='bfloat16'"
+        )
     return found
+
+
+def _coded_slots(rule: Rule, param: Tensor, group: Group) -> frozenset[str]:
+    fits = param.numel() >= LEAST_CODED and is_plain(local(param)) and is_dense(local(param))
+    return frozenset(s.key for s in rule.slots if fits and s.exists(group) and not s.is_wide(group))
 
 
 class Entry(NamedTuple):
@@ -77,18 +87,15 @@ class Storage:
 
     @staticmethod
     def of(rule: Rule, param: Tensor, group: Group) -> "Storage":
-        dtype, asked = param.dtype, state_dtype_of(group)
+        dtype, asked = param.dtype, state_dtype_of(rule, group)
         state_dtype, coded = dtype, frozenset[str]()
         if dtype in FORMATS:
             state_dtype = torch.float32 if dtype == torch.float16 else dtype
-            if asked is not torch.int8:
-                state_dtype = asked or state_dtype
-            elif rule.whole:
-                raise ValueError(f"8-bit state needs a fused rule, and {rule.name} is not one")
-            elif param.numel() >= LEAST_CODED and is_plain(local(param)) and is_dense(local(param)):
-                coded = frozenset(
-                    s.key for s in rule.slots if s.exists(group) and not s.is_wide(group)
-                )
+            if asked is torch.int8:
+                coded = _coded_slots(rule, param, group)
+                # The other slots may hold weights, and must then keep up with the master.
+                asked = torch.float32 if group.get("master_weights") else None
+            state_dtype = asked or state_dtype
         keeps_master = dtype in NARROW and group.get("master_weights") and not rule.stores_grad
         master = MASTERS[dtype][0] if keeps_master else None
         rounds = state_dtype in NARROW or (dtype in NARROW and master is None)

@@ -207,10 +207,12 @@ class MultiModelOptimizer(Population):
 
     def synchronize_similar_parameters(self) -> None:
         """Blends each weight with its peers' now, whatever the rate and whether or not sync is on."""
+        self._refuse_inside_ema_weights("synchronize_similar_parameters()")
         updating.sync(self)
 
     def copy_model(self, source: str, target: str) -> None:
         """Gives `target` the weights, buffers and optimizer state of `source`. Its options stay."""
+        self._refuse_inside_ema_weights("copy_model()")
         membership.copy_model(self, source, target)
 
     def remove_model(self, name: str) -> None:

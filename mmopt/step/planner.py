@@ -14,6 +14,7 @@ from ..backend.workspace import is_capturing
 from ..plan.guard import Findings
 from ..plan.layout import NoGrad, Seen, TensorRow
 from ..plan.plan import Plan
+from ..plan.storage import AVERAGE
 from ..plan.structure import Stacked, Structure
 from ..plan.tensors import Groups, State, local, parameters_of
 from ..rules.definition import Rule
@@ -115,8 +116,14 @@ class Planner:
     def _new_plan(self, subject: Subject, params: list[Tensor]) -> Plan:
         _refuse_capture()
         structure, guard_type = subject.structure(), native.guard_type()
-        self.plan = Plan(subject.groups, params, structure, subject.stacked, guard_type)
-        return self.plan
+        self.plan = plan = Plan(subject.groups, params, structure, subject.stacked, guard_type)
+        if any(group.get("ema_decay") is not None for group in subject.groups):
+            # An average that has begun goes on, though its tensor was frozen since.
+            guarded = enumerate(subject.stacked.tensors if subject.stacked else params)
+            frozen = ((source, tensor) for source, tensor in guarded if not tensor.requires_grad)
+            if begun := [s for s, tensor in frozen if AVERAGE in subject.state.get(tensor, ())]:
+                self._place(plan, begun, subject.groups, params)
+        return plan
 
     def _place(
         self, plan: Plan, sources: list[int], groups: Groups, params: list[Tensor]

@@ -123,7 +123,7 @@ def assert_same_state(ours, theirs):
 
 
 def test_the_table_is_complete():
-    tested_apart = {"fusedlamb", "lookahead", "ademamix", "adamwschedulefree"}
+    tested_apart = {"adamw8bit", "fusedlamb", "lookahead", "ademamix", "adamwschedulefree"}
     assert {name.lower() for name in OPTIONS} | tested_apart == set(mmopt.available())
 
 

@@ -22,7 +22,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 """
-WHEN_NOT_NONE = {"foreach": "bool", "fused": "bool", "state_dtype": "torch.dtype"}
+WHEN_NOT_NONE = {"foreach": "bool", "fused": "bool", "state_dtype": "torch.dtype | str"}
 
 
 def type_of(rule, parameter):
@@ -48,6 +48,7 @@ def stub():
         if name not in ("params", *kinds[0].rule.options, *kinds[0].accepts)
     ]
     bases = {(base.__module__, base.__name__) for kind in kinds for base in kind.__bases__}
+    bases = {base for base in bases if base[0] != classes.__name__}
     lines = [HEADER, *(f"from {module} import {name}" for module, name in sorted(bases))]
     lines += ["", "class _Keywords(TypedDict, total=False):"]
     lines += [f"    {parameter.name}: {type_of(kinds[0].rule, parameter)}" for parameter in shared]
