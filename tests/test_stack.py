@@ -340,6 +340,8 @@ EDITS = {
     "assigned": (lambda m: m.load_state_dict(m.state_dict(), assign=True), None),
     "frozen": (lambda m: m[0].requires_grad_(False), None),
     "gradient hook": (lambda m: m[0].weight.register_hook(torch.neg), None),
+    "swapped": (lambda m: torch.utils.swap_tensors(m[2].bias, nn.Parameter(torch.ones(2))), None),
+    "moved": (lambda m: m[0].bias.detach().share_memory_(), "shared memory"),
     "round trip": (lambda m: m.double().float(), None),
     "mode": (lambda m: m[1].eval(), "mode"),
     "attribute": (lambda m: setattr(m[1], "note", 1), "'1.note'"),

@@ -164,6 +164,7 @@ EDITS = {
     "drop a gradient": lambda m, o: m["1"].zero_grad(),
     "a pass alone": lambda m, o: m["2"](torch.ones(4)).sum().backward(),
     "new data": lambda m, o: setattr(m["1"][0].weight, "data", m["1"][0].weight.data + 1),
+    "set_": lambda m, o: torch.no_grad()(m["1"][0].bias.set_)(torch.ones(8)),
     "freeze one": lambda m, o: m["0"].requires_grad_(False),
     "freeze a layer": lambda m, o: [model[0].requires_grad_(False) for model in m.values()],
     "a rate": lambda m, o: o.param_groups[1].update(lr=0.05),
@@ -221,12 +222,15 @@ def test_a_common_trunk_and_a_group_of_no_model():
     assert runs.steps_as_one()
 
 
-def test_tensors_that_get_their_first_gradient_late():
+@pytest.mark.parametrize("options", [{}, OPTIONS["sgd"]], ids=["adamw", "sgd"])
+def test_tensors_that_get_their_first_gradient_late(options):
     def run(module, x):
         return module.late(module.common(module.net(x))) if module.training else module.net(x)
 
     common = nn.Linear(2, 2)
-    runs = Runs(lambda: Custom(run, net=mlp(), common=common, late=nn.Linear(2, 2)).eval())
+    runs = Runs(
+        lambda: Custom(run, net=mlp(), common=common, late=nn.Linear(2, 2)).eval(), **options
+    )
     runs.train(2, None).check()
     runs.train(2, lambda models, _: models["0"].common.bias.sum().backward()).check()
     for models, _ in runs:

@@ -1,5 +1,6 @@
 """What a population holds: its models, their groups and its settings."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, TypeVar
 from zlib import crc32
@@ -13,7 +14,7 @@ from ..optim.options import COUNT_OR_ZERO, NOT_NEGATIVE, check_flag, check_numbe
 from ..plan.layout import ModelRow
 from ..plan.storage import STORAGE_DEFAULTS
 from ..plan.structure import Peers, Structure
-from ..plan.tensors import Groups
+from ..plan.tensors import Groups, State
 from ..rules.definition import Group
 from ..rules.language import Node
 from ..rules.policy import schedule
@@ -101,6 +102,20 @@ class Population(FusedOptimizer):
         self._request, self._stacked_steps = None, StackedSteps()
         self._stepper.forget_plan()
         self._stepper.ledger.rename(self._model_names())
+
+    @property  # type: ignore[override]
+    def state(self) -> defaultdict[Tensor, dict[str, Any]]:
+        """Whoever has seen it may have moved a tensor in it, so a stack's next step looks."""
+        vars(self)["_state_was_seen"] = True
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, value: defaultdict[Tensor, dict[str, Any]]) -> None:
+        vars(self)["state"] = value
+
+    @property
+    def _unseen_state(self) -> State:
+        return vars(self)["state"]
 
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:

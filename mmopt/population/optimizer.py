@@ -196,7 +196,7 @@ class MultiModelOptimizer(Population):
             cautions.warn_of_coupling(self, self._cautions)
 
     def _update(self) -> None:
-        if not self.state and saving.called_by_dcp():
+        if not self._unseen_state and saving.called_by_dcp():
             saving.make_placeholder_state(self)
         else:
             updating.step(self)

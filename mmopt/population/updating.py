@@ -14,7 +14,7 @@ from .base import Population
 
 
 def _subject(optimizer: Population, grads: Grads | None = None) -> Subject:
-    return Subject(optimizer.param_groups, optimizer.state, optimizer._structure, grads)
+    return Subject(optimizer.param_groups, optimizer._unseen_state, optimizer._structure, grads)
 
 
 def _run(
@@ -24,6 +24,8 @@ def _run(
     may_stack = grads is None and optimizer.gradient_accumulation_steps == 1
     if stack is not None and may_stack and optimizer.process_group is None:
         steps = optimizer._stacked_steps
+        if vars(optimizer).pop("_state_was_seen", False):
+            steps.check_state()
         if steps.run(stepper, subject, request, commit, stack._columns()):
             return
     stepper.run(subject, request, commit)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .stamps import Addresses, own_grad, set_own_grad
+from .stamps import Addresses, any_own_grad, own_grad, set_own_grad
 
 
 def stacked_like(example: Tensor, count: int) -> Tensor:
@@ -45,7 +45,7 @@ class Column:
             for member, row in zip(members, rows_of(self.stacked), strict=True):
                 member.data = row.copy_(member)
         self._addresses = Addresses(members)
-        self.is_dissolved = False
+        self.is_dissolved = self._was_intact = False
         self.needs_members = True
         """Whether autograd has to reach each member. True too while that is not known."""
         self.was_asked_for: bool | None = None
@@ -56,7 +56,18 @@ class Column:
                 vars(member)["column"] = self
 
     def is_intact(self) -> bool:
-        return not self.is_dissolved and self._addresses.is_unchanged()
+        self._was_intact = not self.is_dissolved and self._addresses.is_unchanged()
+        return self._was_intact
+
+    def is_still_intact(self) -> bool:
+        """For a step, which can rely once on the look that its forward pass took."""
+        is_intact = (self._was_intact and not self.is_dissolved) or self.is_intact()
+        self._was_intact = False
+        return is_intact
+
+    def has_own_gradients(self) -> bool:
+        with torch._C.DisableTorchFunction():  # asking each member whether it has one is slow
+            return any_own_grad(self.members)
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         return list(map(id, tensors)) == list(map(id, self.members)) and self.is_intact()
@@ -224,15 +235,25 @@ class StackedParameter(nn.Parameter):
     _grad = grad  # type: ignore[assignment]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad":
+        if "column" not in vars(self):  # swap_tensors has given a member's class to another tensor
+            Tensor.__setattr__(self, "__class__", nn.Parameter)
+        elif name == "requires_grad":
             self.column.needs_members = True
-        elif name == "data" and _placement(value) != _placement(self):
+        elif name == "__class__" or (name == "data" and _placement(value) != _placement(self)):
             self.column.dissolve()
         Tensor.__setattr__(self, name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:  # type: ignore[override]
         self.requires_grad = requires_grad
         return self
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        self.column.dissolve()
+        return self.set_(*args, **kwargs)
+
+    def share_memory_(self) -> Any:
+        self.column.dissolve()
+        return self.share_memory_()
 
     def register_hook(self, hook: Any) -> Any:
         self.column.needs_members = True

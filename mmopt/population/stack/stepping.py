@@ -20,7 +20,7 @@ from ...step.program import Commit
 from ...step.request import Request
 from ...step.stepper import Grads, Stepper, Subject
 from .columns import Column
-from .stamps import Contents, any_own_grad, set_own_grad, stamp_contents
+from .stamps import Contents, set_own_grad, stamp_contents
 
 _params_of = itemgetter("params")
 
@@ -41,7 +41,8 @@ class _Cover:
         ]
         positions = [[left.pop(id(member)) for member in c.members] for c in self.columns]
         self.others = [self.params[position] for position in left.values()]
-        self.members = [member for column in self.columns for member in column.members]
+        self.aliases = [member.detach() for column in self.columns for member in column.members]
+        """They share the members' version counters, and torch takes them faster than a subclass."""
         self.stacked = Stacked(
             [*(column.stacked for column in self.columns), *self.others],
             [*positions, *([position] for position in left.values())],
@@ -55,9 +56,9 @@ class _Cover:
         """One for each stacked tensor, or None if some column cannot be stepped as one."""
         grads = []
         for column in self.columns:
-            if not (column.is_intact() and column.trains_alike()):
+            if not (column.is_still_intact() and column.trains_alike()):
                 return None
-            if not any_own_grad(column.members):
+            if not column.has_own_gradients():
                 grads.append(column.stacked.grad)
             elif (joined := column.joined_gradients()) is None:
                 return None
@@ -75,8 +76,8 @@ class _Cover:
 
 
 class _StackedState:
-    def __init__(self, cover: _Cover, state: State, plan: Plan, old: list[Column]) -> None:
-        """`plan` has checked the members one by one. Columns in `old` are kept if they hold."""
+    def __init__(self, cover: _Cover, state: State, plan: Plan, columns: list[Column]) -> None:
+        """`plan` has checked the members one by one. `columns` is brought up to date in place."""
         if "torch" in plan.backends():
             raise Unstackable
         tensors = []
@@ -88,9 +89,9 @@ class _StackedState:
                 raise Unstackable
             tensors.append({key: [found[key] for found in entries] for key in first})
 
-        by_first = {id(column.members[0]): column for column in old}
-        old.clear()  # so that each is freed as soon as it is replaced
-        self.columns: list[Column] = []
+        by_first = {id(column.members[0]): column for column in columns}
+        columns.clear()  # so that each is freed as soon as it is replaced
+        self.columns = columns
         self.by_tensor = {param: state[param] for param in cover.others if param in state}
         for column, by_key in zip(cover.columns, tensors, strict=True):
             stacked = self.by_tensor[column.stacked] = {}
@@ -98,15 +99,14 @@ class _StackedState:
                 kept = by_first.pop(id(rows[0]), None)
                 self.columns.append(kept if kept and kept.holds(rows) else Column(rows))
                 stacked[key] = self.columns[-1].stacked
-        self.size = len(self.by_tensor)
+        self.size, self._is_intact = len(self.by_tensor), True
         self._state, self._entries = state, Contents([state, *state.values()])
 
     def is_current(self, state: State) -> bool:
-        return (
-            state is self._state
-            and self._entries.is_unchanged()
-            and all(map(Column.is_intact, self.columns))
-        )
+        return self._is_intact and state is self._state and self._entries.is_unchanged()
+
+    def check_addresses(self) -> None:
+        self._is_intact &= all(map(Column.is_intact, self.columns))
 
 
 def _tensors_in(state: State, param: Tensor) -> dict[str, Tensor]:
@@ -126,6 +126,8 @@ class StackedSteps:
     def __init__(self) -> None:
         self._cover: _Cover | None = None
         self._state: _StackedState | None = None
+        self._state_columns: list[Column] = []
+        """They last while they hold, since a CUDA graph may have their addresses."""
         self._refused: Plan | None = None
         """The plan for members that cannot be stepped as one. They stay so while it lasts."""
 
@@ -137,11 +139,16 @@ class StackedSteps:
             self._cover, self._state, self._refused = _Cover(groups, columns), None, None
         return self._cover
 
+    def check_state(self) -> None:
+        """Looks for state tensors that have moved, which takes too long for every step."""
+        if self._state:
+            self._state.check_addresses()
+
     def clear_gradients(self, groups: Groups, columns: list[Column]) -> None:
         cover = self._cover_of(groups, columns)
         for column in cover.columns:
             column.stacked.grad = None
-            if any_own_grad(column.members):
+            if column.has_own_gradients():
                 for member in column.members:
                     set_own_grad(member, None)
         for param in cover.others:
@@ -165,7 +172,7 @@ class StackedSteps:
         def run_stacked(state: _StackedState, structure: Callable[[], Structure]) -> None:
             stacked = Subject(subject.groups, state.by_tensor, structure, grads, cover.stacked)
             stepper.run(stacked, request, commit)
-            torch._C._increment_version(cover.members)  # as the stepper has the stacked tensors'
+            torch._C._increment_version(cover.aliases)  # as the stepper has the stacked tensors'
             if len(state.by_tensor) != state.size:  # one of the others has had its first gradient
                 made = {p: state.by_tensor[p] for p in cover.others if p in state.by_tensor}
                 subject.state.update(made)
@@ -182,12 +189,12 @@ class StackedSteps:
         one_by_one = subject._replace(grads=cover.by_position(grads))
         stepper.prepare(one_by_one, request)
         assert stepper.plan is not None
-        old, self._state = self._state.columns if self._state else [], None
+        self._state = None
         try:
-            self._state = _StackedState(cover, subject.state, stepper.plan, old)
+            self._state = _StackedState(cover, subject.state, stepper.plan, self._state_columns)
             run_stacked(self._state, subject.structure)
         except Unstackable:
             stepper.prepare(one_by_one, request)
-            self._state, self._refused = None, stepper.plan
+            self._state, self._state_columns, self._refused = None, [], stepper.plan
             return False
         return True
