@@ -88,8 +88,6 @@ def test_adamw_with_a_group_whose_decay_is_coupled():
         module.AdamW(groups, lr=0.1, weight_decay=0.5).step()
     for param, expected in zip(ours, theirs, strict=True):
         assert_near(param, wide(expected))
-    with pytest.raises(ValueError, match="when you build it"):
-        optim.AdamW(ours[:1]).add_param_group({"params": ours[1:], "decoupled_weight_decay": False})
 
 
 def test_adafactor_refuses_a_rate_that_it_would_ignore_but_loads_one():

@@ -15,10 +15,11 @@ from ..plan.problems import label_in
 from ..plan.storage import STORAGE_DEFAULTS
 from ..plan.structure import Structure
 from ..plan.tensors import parameters_of
+from ..rules.adam import adam, adamw
 from ..rules.definition import Group, Rule
 from ..step.ledger import Ledger
 from ..step.stepper import Stepper
-from . import average, checkpoint, shards
+from . import average, checkpoint, group_rules, shards
 from .checkpoint import CLIP_KEY, SKIPPED_KEY
 from .options import (
     COUNT_OR_ZERO,
@@ -31,11 +32,16 @@ from .options import (
 )
 
 _UNKNOWN: Any = False
+_DECOUPLED = "decoupled_weight_decay"
 
 
 class FusedOptimizer(Optimizer):
     rule: Rule
     state: defaultdict[Tensor, dict[str, Any]]
+    _kind: group_rules.Kind
+    """The class whose options `defaults` are."""
+    _given: frozenset[str]
+    """The options that the constructor was given, which hold for a group's own rule too."""
     _saves_plain_numbers = False
     _is_population = False
     """A population names all its tensors, and saves its own settings."""
@@ -71,7 +77,18 @@ class FusedOptimizer(Optimizer):
 
     def rule_of(self, group: Group) -> Rule:
         """The rule that updates this group."""
-        return self.rule
+        rule = self._named_rule(group)
+        # AdamW's kernel spends no time on Adam's decay, which torch lets any group ask for.
+        return adam if rule is adamw and not group.get(_DECOUPLED, True) else rule
+
+    def _named_rule(self, group: Group) -> Rule:
+        if (named := group.get("rule")) is None:
+            return self.rule
+        return group_rules.kind_of(named).rule_for([dict(group)])
+
+    def _filled(self, group: Group, defaults: Group | None = None) -> dict[str, Any]:
+        """With the options that the group leaves out."""
+        return group_rules.filled(group, self._kind, defaults or self.defaults, self._given)
 
     @property
     def skipped_steps(self) -> Any:
@@ -106,6 +123,8 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self.param_groups and "max_momentum" in self.param_groups[0]:
+            group_rules.follow_cycled_momentum(self.param_groups, self.defaults)
         self._update()
         return loss
 
@@ -155,8 +174,12 @@ class FusedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        self._check_new_group(self.defaults | param_group)
-        param_group |= plain_options(self.rule_of(self.defaults | param_group), param_group)
+        self._check_new_group(filled := self._filled(param_group))
+        if (rule := self.rule_of(filled)) is not self.rule:
+            check_backend(self.backend, rule)
+        own = param_group.keys() if filled.get("rule") is None else filled.keys()
+        options = filled | plain_options(rule, filled)
+        param_group |= {key: options[key] for key in own}
         # torch compares the new group with each earlier one, which is quadratic in their number.
         # So it is shown only whether they have names.
         groups = self.param_groups
@@ -169,16 +192,18 @@ class FusedOptimizer(Optimizer):
             super().add_param_group(param_group)
         finally:
             self.param_groups = groups
+        for key in self.defaults.keys() - filled.keys():  # torch has added these
+            del param_group[key]
         held = self._held
         if held is None:
             held = {id(param) for group in groups for param in group["params"]}
         if not held.isdisjoint(map(id, param_group["params"])):
             raise ValueError("some parameters appear in more than one parameter group")
         held.update(map(id, param_group["params"]))
-        rule = self.rule_of(param_group)
         if "base_lr" in rule.options and param_group["base_lr"] is None:
             param_group["base_lr"] = float(param_group["lr"])
-        param_group.update(checkpoint.stamp(rule) | self._clip_entry() | {SKIPPED_KEY: 0})
+        stamp = checkpoint.stamp(self._named_rule(param_group))
+        param_group.update(stamp | self._clip_entry() | {SKIPPED_KEY: 0})
         groups.append(param_group)
         self._wrapper = _UNKNOWN
 
@@ -203,6 +228,9 @@ class FusedOptimizer(Optimizer):
         for number, live in enumerate(self.param_groups):
             live.update(self._clip_entry() | {SKIPPED_KEY: skipped[self._model_of(live)]})
             groups.append(group := checkpoint.plain({**live, "params": []}))
+            if "rule" in live:
+                group |= checkpoint.stamp(self._named_rule(live))
+                group["rule"] = group_rules.saved_form(live["rule"])
             rule = self.rule_of(live)
             for index, param in enumerate(live["params"]):
                 group["params"].append(key := keys[id(param)])
@@ -258,7 +286,7 @@ class FusedOptimizer(Optimizer):
         state = checkpoint.copied({k: v for k, v in saved["state"].items() if k not in listed})
         groups = []
         for live, (options, keys) in zip(self.param_groups, pairs, strict=True):
-            groups.append(checkpoint.staged_group(live, options, self._kept_on_load))
+            groups.append(self._staged_group(live, options))
             for param, key in zip(live["params"], keys, strict=True):
                 if key in saved["state"]:
                     state[param] = dict(saved["state"][key])
@@ -284,6 +312,13 @@ class FusedOptimizer(Optimizer):
             self._stepper.forget_plan()  # it left out frozen tensors, which may now have an average
         self._wrapper = _UNKNOWN
 
+    def _staged_group(self, live: Group, saved: Group) -> dict[str, Any]:
+        """A group's rule is never loaded. Nor does Adam's checkpoint turn AdamW into Adam."""
+        kept = [*self._kept_on_load, "rule"]
+        if self._named_rule(live) is adamw and saved.get(checkpoint.RULE_KEY) != adamw.name:
+            kept.append(_DECOUPLED)
+        return checkpoint.staged_group(live, {k: v for k, v in saved.items() if k != "rule"}, kept)
+
     def _refill(self, groups: Sequence[Group], state: dict[Tensor, Any]) -> None:
         """In place, for schedulers and wrappers that hold the groups or the state."""
         for live, group in zip(self.param_groups, groups, strict=True):
@@ -298,7 +333,7 @@ class FusedOptimizer(Optimizer):
         loaded = set(group)
         group.update({key: value for key, value in old.items() if key not in loaded})
         rule = self.rule_of(group)
-        checkpoint.check_rule(saved, rule)
+        checkpoint.check_rule(saved, self._named_rule(group))
         usual = rule.options | (self.defaults if rule is self.rule else {})
         self._check_group(checkpoint.with_usual_numbers(rule, checkpoint.plain(group), usual))
         if isinstance(rate := old["lr"], Tensor):  # stays one, on its device, as graphs need

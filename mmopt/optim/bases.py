@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from ..plan import codes
 from ..plan.state import StateBuilder
 from ..plan.storage import COUNT, ranges_key
-from ..rules import adam, aggmo
+from ..rules import aggmo
 from ..rules.definition import Group, Rule
 from .options import plain
 from .single import RuleOptimizer
@@ -38,7 +38,9 @@ class CountsPerGroup(RuleOptimizer):
     def _packed(self) -> dict[str, Any]:
         saved = super()._packed()
         count = next(iter(self._per_group))
-        for group in saved["param_groups"]:
+        for group, live in zip(saved["param_groups"], self.param_groups, strict=True):
+            if self.rule_of(live) is not self.rule:
+                continue
             states = [saved["state"].get(key, {}) for key in group["params"]]
             oldest: Group = max(states, key=lambda state: int(state.get(COUNT, 0)), default={})
             group |= {key: float(oldest.get(entry, 0)) for key, entry in self._per_group.items()}
@@ -57,16 +59,6 @@ class CountsPerGroup(RuleOptimizer):
         for group in self.param_groups:
             for key in (*self._per_group, "mmopt_step"):
                 group.pop(key, None)
-
-
-class AdamWBase(FromTorch):
-    _kept_on_load = (*FromTorch._kept_on_load, *adam.adamw.extras)
-
-    @classmethod
-    def rule_for(cls, groups: list[dict[str, Any]]) -> Rule:
-        """A group may ask for Adam's decay, which AdamW's kernel does not spend time on."""
-        coupled = not all(group["decoupled_weight_decay"] for group in groups)
-        return adam.adam if coupled and cls.rule is adam.adamw else cls.rule
 
 
 class AdagradBase(FromTorch):
@@ -94,7 +86,8 @@ class TorchAdafactorBase(FromTorch):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        if any(map(torch.is_complex, self.param_groups[-1]["params"])):
+        group = self.param_groups[-1]
+        if self.rule_of(group) is self.rule and any(map(torch.is_complex, group["params"])):
             self.param_groups.pop()
             raise TypeError("Adafactor does not take complex parameters: use Adam for them")
 
@@ -156,6 +149,8 @@ class AggMoBase(FromTorchOptimizer):
         if all(type(entries.get(aggmo.BUFFERS)) is _BuffersByBeta for entries in states):
             return
         for number, group in enumerate(self.param_groups):
+            if self.rule_of(group).name != self.rule.name:
+                continue
             for param in filter(self.state.get, group["params"]):
                 if type(self.state[param].get(aggmo.BUFFERS)) is not _BuffersByBeta:
                     self.state[param][aggmo.BUFFERS] = _BuffersByBeta(self, param, number)

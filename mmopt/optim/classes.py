@@ -7,7 +7,6 @@ from ..rules import a2grad, adam, aggmo, classic, layerwise, momentum, ranger, r
 from ..rules.matrix import adafactor, projected, shampoo, swats
 from .bases import (
     AdagradBase,
-    AdamWBase,
     AggMoBase,
     FromTorch,
     FromTorchOptimizer,
@@ -19,7 +18,7 @@ from .schedule_free import ScheduleFreeBase
 from .single import RuleOptimizer
 
 
-class AdamW(AdamWBase):
+class AdamW(FromTorch):
     rule = adam.adamw
 
 

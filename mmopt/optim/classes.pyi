@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from mmopt.optim.bases import AdagradBase
-from mmopt.optim.bases import AdamWBase
 from mmopt.optim.bases import AggMoBase
 from mmopt.optim.bases import FromTorch
 from mmopt.optim.bases import FromTorchOptimizer
@@ -118,7 +117,7 @@ class AdamP(FromTorchOptimizer):
         nesterov: bool = False, **keywords: Unpack[_Keywords]) -> None:
         """AdamP (arXiv:2006.08217): AdamW, less the part of a step that only lengthens a weight."""
 
-class AdamW(AdamWBase):
+class AdamW(FromTorch):
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001,
         betas: Sequence[float | Tensor] | ArrayLike = (0.9, 0.999), eps: float = 1e-08,
         weight_decay: float = 0.01, amsgrad: bool = False, *, maximize: bool = False,

@@ -1,26 +1,26 @@
 """Optimizers by name."""
 
-import difflib
 from typing import Any
 
 from torch.optim import Optimizer
 
 from . import classes
+from .group_rules import BUILT_IN, unknown_name
 from .lookahead import Lookahead
 from .options import COUNT, FRACTION, check_number
 from .single import RuleOptimizer
 
 _LOOKAHEAD = "lookahead"
-_CLASSES = {
-    name.lower(): value
+BUILT_IN.update(
+    (name.lower(), value)
     for name, value in vars(classes).items()
     if isinstance(value, type) and issubclass(value, RuleOptimizer) and "rule" in vars(value)
-}
+)
 
 
 def available() -> list[str]:
     """The names that `create` and `MultiModelOptimizer(rule=...)` accept."""
-    return sorted([*_CLASSES, _LOOKAHEAD])
+    return sorted([*BUILT_IN, _LOOKAHEAD])
 
 
 def get(name: str) -> Any:
@@ -28,10 +28,8 @@ def get(name: str) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"an optimizer's name must be a string, not {name!r}")
     if name.lower() not in available():
-        near = difflib.get_close_matches(name.lower(), available(), cutoff=0.4)
-        hint = f"the nearest are {', '.join(near)}" if near else "see mmopt.available()"
-        raise ValueError(f"there is no optimizer named {name!r}; {hint}")
-    return _CLASSES.get(name.lower(), Lookahead)
+        raise unknown_name(name, available())
+    return BUILT_IN.get(name.lower(), Lookahead)
 
 
 def _check_runs_anywhere(kind: type[RuleOptimizer], host: str) -> None:

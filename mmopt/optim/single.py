@@ -86,11 +86,12 @@ class RuleOptimizer(FusedOptimizer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         defaults = self.bind(*args, **kwargs)
+        self._kind = type(self)
+        self._given = frozenset([*kwargs, *list(self.signature.parameters)[: len(args)]])
         params = defaults.pop("params")
         params = params if isinstance(params, Tensor) else list(params)
-        groups = (
-            [group for group in params if isinstance(group, dict)] if type(params) is list else []
-        )
+        listed = params if type(params) is list else []
+        groups = [g for g in listed if isinstance(g, dict) and g.get("rule") is None]
         rule = self.rule_for([defaults | group for group in groups] or [defaults])
         if rule is not self.rule:
             self.rule = rule

@@ -38,7 +38,8 @@ from .tensors import (
 Indices: TypeAlias = NDArray[np.int64]
 Assign: TypeAlias = Callable[[Rule, torch.device], str]
 
-_SWITCHES = (*STORAGE_DEFAULTS, "differentiable", "share", "model_name", "rule")
+_CHOOSE_THE_RULE = ("rule", "decoupled_weight_decay")
+_SWITCHES = (*STORAGE_DEFAULTS, *_CHOOSE_THE_RULE, "differentiable", "share", "model_name")
 
 
 class Home(NamedTuple):

@@ -12,7 +12,6 @@ from ..codegen.numbers import evaluate
 from ..optim.base import FusedOptimizer
 from ..optim.options import COUNT_OR_ZERO, NOT_NEGATIVE, check_flag, check_number
 from ..plan.layout import ModelRow
-from ..plan.storage import STORAGE_DEFAULTS
 from ..plan.structure import Peers, Structure
 from ..plan.tensors import Groups, State
 from ..rules.definition import Group
@@ -21,7 +20,7 @@ from ..rules.policy import schedule
 from ..rules.trace import Option
 from ..step.request import Action, Request, Schedule
 from .buckets import BucketMap, Name
-from .groups import DEFAULT_FACTOR, GROUP_OPTIONS, Override, follow_weights, with_lr_factor
+from .groups import DEFAULT_FACTOR, Override, follow_weights, options_of, with_lr_factor
 from .losses import Losses
 from .matching import KeptMatcher
 from .merging import Weights
@@ -237,7 +236,7 @@ class Population(FusedOptimizer):
         return evaluate([schedule(*map(Node, counts))], lambda node: counts[node.op])[0]
 
     def _group_options(self) -> set[str]:
-        return {*self.rule.options, *STORAGE_DEFAULTS, *GROUP_OPTIONS}
+        return options_of([self.rule, *map(self.rule_of, self.param_groups)])
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)

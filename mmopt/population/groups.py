@@ -8,7 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from ..optim.group_rules import canonical, kind_of
+from ..plan.storage import STORAGE_DEFAULTS
 from ..plan.tensors import Groups
+from ..rules.definition import Rule
 from .buckets import Name
 from .models import Named
 
@@ -39,16 +42,26 @@ def with_lr_factor(options: Mapping[str, Any]) -> dict[str, Any]:
     return {"lr_factor" if key == "lr_scale" else key: value for key, value in options.items()}
 
 
+def options_of(rules: Iterable[Rule]) -> set[str]:
+    """What the user may set in a group that has one of these rules."""
+    return {"rule", *STORAGE_DEFAULTS, *GROUP_OPTIONS, *(key for r in rules for key in r.options)}
+
+
 def read_options(label: str, options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     options = with_lr_factor(options)
+    if options.get("rule") is not None:
+        options["rule"] = canonical(options["rule"])
+        known = options_of([kind_of(options["rule"]).rule])
     if unknown := options.keys() - set(known):
         raise ValueError(f"{label} sets {list(unknown)}; a group has {sorted(known)}")
     return options
 
 
-def read_overrides(overrides: Any, known: Collection[str], models: Iterable[str]) -> list[Override]:
+def read_overrides(overrides: Any, rule: Rule, models: Iterable[str]) -> list[Override]:
     if not isinstance(overrides, Mapping):
         raise TypeError(f"overrides must map globs to options, not be {overrides!r}")
+    named = (each.get("rule") for each in overrides.values() if isinstance(each, Mapping))
+    known = options_of([rule, *(kind_of(each).rule for each in named if each is not None)])
     names, found = set(models), []
     for glob, options in overrides.items():
         if not isinstance(glob, str) or not isinstance(options, Mapping):
@@ -102,7 +115,8 @@ def make_groups(
         applied = list(tensor.matching(overrides))
         matched |= {override.glob for override in applied}
         options = {"share": tensor.owner is not None} | tensor.options(applied)
-        usual = {"share": tensor.owner is not None, **defaults}
+        usual: dict[str, Any] = {"share": tensor.owner is not None, "rule": None}
+        usual |= defaults if options.get("rule") is None else {}
         special = {(k, _identity(v)) for k, v in options.items()} - {
             (k, _identity(usual[k])) for k in options if k in usual
         }

@@ -10,7 +10,6 @@ from ..backend.choice import check_backend
 from ..optim.options import check_choice, check_flag
 from ..optim.registry import resolve_rule
 from ..optim.single import RuleOptimizer
-from ..plan.storage import STORAGE_DEFAULTS
 from ..plan.tensors import Groups
 from ..rules.definition import Group
 from . import cautions, diagnostics, membership, ranks, saving, updating
@@ -60,7 +59,7 @@ class MultiModelOptimizer(Population):
         sync_frequency: turns sync on, on every k-th update.
         match: "name", "role", or a function (model name, parameter name, parameter) -> key or None.
         reduction: whether shared gradients are a weighted "mean" or a weighted "sum".
-        overrides: glob over "model.parameter" -> group options. Later entries win.
+        overrides: glob over "model.parameter" -> group options, such as "rule". Later entries win.
         rule: any name in `mmopt.available()`, or a `RuleOptimizer` subclass.
         backend: "auto", "cuda", "triton", "cpu" or "torch".
         process_group: spreads the population over these ranks, each passing its own models.
@@ -134,15 +133,17 @@ class MultiModelOptimizer(Population):
 
             kind, rule_defaults, self._lookahead = resolve_rule(rule, rule_options)
             defaults.update(rule_defaults)
-            known = {*kind.rule.options, *STORAGE_DEFAULTS, *grouping.GROUP_OPTIONS}
-            self._overrides = grouping.read_overrides(overrides or {}, known, names)
+            self._kind, self._given = kind, frozenset(rule_options)
+            self._overrides = grouping.read_overrides(overrides or {}, kind.rule, names)
             made, matched = grouping.make_groups(
                 grouping.holdings(named), self._overrides, defaults
             )
             groups.extend(made)
-            self.rule = kind.rule_for([defaults, *(defaults | group for group in groups)])
+            usual = (defaults | group for group in groups if group.get("rule") is None)
+            self.rule = kind.rule_for([defaults, *usual])
             for group in groups:
-                self._check_new_group(defaults | group)
+                self._check_new_group(filled := self._filled(group, defaults))
+                check_backend(backend, self.rule_of(filled))
             check_backend(backend, self.rule)
             keys = {n: bucket_keys(match, n, self._models[n], named[n]) for n in named}
             self._bucket_map = BucketMap(keys, process_group)
@@ -187,7 +188,7 @@ class MultiModelOptimizer(Population):
             matched,
             {}
             if self.process_group is None
-            else self._bucket_map.offer(groups, lambda g: self.rule_of(defaults | g)),
+            else self._bucket_map.offer(groups, lambda g: self.rule_of(self._filled(g, defaults))),
         )
 
     def __setattr__(self, name: str, value: Any) -> None:

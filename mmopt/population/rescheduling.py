@@ -37,7 +37,10 @@ def join_schedule(
     leader, start = others[position], starts[position]
     group.update({key: leader[key] for key in _OTHER_KEYS if key in leader})
     if "max_momentum" in leader or any(hasattr(s, "max_momentums") for s in schedulers):
-        group.update({key: leader[key] for key in ("betas", "momentum") if key in leader})
+        if "betas" in leader and "betas" in group:
+            group["betas"] = (leader["betas"][0], *group["betas"][1:])
+        if "momentum" in leader:
+            group["momentum"] = leader["momentum"]
     if "initial_lr" not in leader or own is None:
         return position, 1.0
 

@@ -55,17 +55,7 @@ def adam(
     _corrected_step(x, peak_if(amsgrad, x), lr, betas, eps)
 
 
-@rule(
-    *MOMENTS,
-    PEAK,
-    narrow_count=True,
-    extras={"decoupled_weight_decay": True},
-    refuses={
-        "give AdamW a group with decoupled_weight_decay=False when you build it": lambda g: (
-            not g.get("decoupled_weight_decay", True)
-        )
-    },
-)
+@rule(*MOMENTS, PEAK, narrow_count=True, extras={"decoupled_weight_decay": True})
 def adamw(
     x: Operands,
     lr: NotNegative = 1e-3,

@@ -1,0 +1,108 @@
+"""A parameter group that names a rule of its own."""
+
+import difflib
+from collections.abc import Collection, Iterable
+from typing import Any, Protocol, runtime_checkable
+
+from ..plan.storage import STORAGE_DEFAULTS
+from ..rules.definition import Group, Rule
+from .options import PER_OPTIMIZER
+
+_CHANGE_THE_GOAL = ("maximize", "differentiable")
+"""Options that a group's rule cannot do without, once the optimizer has been given them."""
+
+
+@runtime_checkable
+class Kind(Protocol):
+    """A subclass of `RuleOptimizer` that has a rule."""
+
+    __name__: str
+    rule: Rule
+    signature: Any
+    needs_own_methods: str
+
+    def bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]: ...
+
+    def rule_for(self, groups: list[dict[str, Any]]) -> Rule: ...
+
+
+BUILT_IN: dict[str, Any] = {}
+"""mmopt's own classes, by their names in lower case. The registry fills it."""
+
+
+def unknown_name(name: str, known: Collection[str]) -> ValueError:
+    near = difflib.get_close_matches(name.lower(), known, cutoff=0.4)
+    hint = f"the nearest are {', '.join(near)}" if near else "see mmopt.available()"
+    return ValueError(f"there is no optimizer named {name!r}; {hint}")
+
+
+def kind_of(named: Any) -> Kind:
+    """The class that a group's "rule" stands for."""
+    if isinstance(named, str):
+        if named.lower() == "lookahead":
+            raise ValueError("Lookahead wraps a whole optimizer, so it cannot be a group's rule")
+        if named.lower() not in BUILT_IN:
+            raise unknown_name(named, BUILT_IN)
+        kind: Kind = BUILT_IN[named.lower()]
+    elif isinstance(named, type) and isinstance(found := named, Kind):
+        kind = found
+    else:
+        raise TypeError(
+            f"a group's rule must be a name from mmopt.available() or a RuleOptimizer subclass, "
+            f"not {named!r}"
+        )
+    if kind.needs_own_methods:
+        raise ValueError(
+            f"{kind.__name__} needs its own {kind.needs_own_methods}, so it cannot be a group's "
+            "rule: make it the optimizer, and name the other groups' rules"
+        )
+    return kind
+
+
+def canonical(named: Any) -> Any:
+    """The name of one of mmopt's classes; any other class as it is."""
+    kind = kind_of(named)
+    return next((name for name, known in BUILT_IN.items() if known is kind), kind)
+
+
+def saved_form(named: Any) -> Any:
+    """`weights_only=True` loads no class."""
+    return named.__name__ if isinstance(named, type) else named
+
+
+def filled(group: Group, host: Kind, defaults: Group, given: Collection[str]) -> dict[str, Any]:
+    """The group with all its options. `given` are the `defaults` that the user chose."""
+    if group.get("rule") is None:
+        return {**defaults, **group}
+    kind, named = kind_of(group["rule"]), {"rule": canonical(group["rule"])}
+    if kind is host:
+        return {**defaults, **group, **named}
+    takes = kind.signature.parameters.keys() - {"params", *PER_OPTIMIZER}
+    for key in _CHANGE_THE_GOAL:
+        if key not in takes and group.get(key, defaults.get(key)):
+            raise ValueError(
+                f"{kind.__name__} has no option {key}: give that group {key}=False, or another rule"
+            )
+    # A wrapper such as Lookahead may have changed a default since.
+    usual = {key: parameter.default for key, parameter in host.signature.parameters.items()}
+    changed = (key for key in STORAGE_DEFAULTS if defaults[key] != usual[key])
+    chosen = {key: defaults[key] for key in (*given, *changed) if key in defaults}
+    bound = kind.bind(None, **{k: v for k, v in {**chosen, **group}.items() if k in takes})
+    own = {key: value for key, value in bound.items() if key not in ("params", *PER_OPTIMIZER)}
+    # A scheduler that cycles momentum reads `betas` from every group.
+    others = {k: v for k, v in defaults.items() if k not in usual or k == "betas"}
+    return {**others, **own, **{k: v for k, v in group.items() if k not in takes}, **named}
+
+
+def follow_cycled_momentum(groups: Iterable[dict[str, Any]], defaults: Group) -> None:
+    """OneCycleLR and CyclicLR write to `betas` in all groups or to `momentum` in all, whichever
+    the optimizer has. This passes the value on to a rule that has the other."""
+    for group in groups:
+        if group.get("rule") is None or "max_momentum" not in group:
+            continue
+        options = kind_of(group["rule"]).rule.options
+        if "betas" in defaults:
+            if "momentum" in options and "betas" not in options:
+                group["momentum"] = group["betas"][0]
+        elif "betas" in options and "momentum" not in options and "momentum" in group:
+            group["betas"] = (group["momentum"], *group["betas"][1:])
