@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from ..plan.tensors import Groups, State, parameters_of
 from ..rules.definition import Group
 from ..rules.stages import pull_back
 from ..rules.trace import Option
+from ..step.interrupts import Uninterrupted
 from ..step.request import Action, Request
 from ..step.stepper import Stepper, Subject
 from . import checkpoint, shards
@@ -159,6 +160,18 @@ class Lookahead(Optimizer):
             raise RuntimeError(
                 "Lookahead cannot be captured in a CUDA graph: it counts on the host"
             )
+        with ExitStack() as held:  # signals wait for both steps and the counters
+
+            def interruptible() -> Any:
+                held.close()
+                loss = closure()  # type: ignore[misc]
+                held.enter_context(Uninterrupted())
+                return loss
+
+            held.enter_context(Uninterrupted())
+            return self._both_steps(closure and interruptible)
+
+    def _both_steps(self, closure: Callable[[], Any] | None) -> Any:
         groups, inner = self.param_groups, self.optimizer
         due = [not group.get("counter") for group in groups]
         fused = inner if isinstance(inner, FusedOptimizer) else None

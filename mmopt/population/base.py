@@ -158,6 +158,8 @@ class Population(FusedOptimizer):
                 _COSINE_UPDATES * self.gradient_accumulation_steps * self.use_cosine_schedule,
             )
             weights = [*(self._weights[name] for name in self._models), 0.0]
+            everyones = (weight for _, weight in sorted(self._weights.items()))
+            self._stepper.ledger.common_settings = self.gradient_accumulation_steps, *everyones
             self._request = Request(
                 Action.UPDATE, self._clip_limits(), weights=weights, schedule=cadence
             )

@@ -200,7 +200,8 @@ class MultiModelOptimizer(Population):
         if not self._unseen_state and saving.called_by_dcp():
             saving.make_placeholder_state(self)
         else:
-            updating.step(self)
+            with self._stepper.lock:  # or two threads could take one update's number
+                updating.step(self)
 
     def share_gradients(self) -> None:
         """Blends each `.grad` with its peers' now, in place."""

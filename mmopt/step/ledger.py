@@ -50,6 +50,8 @@ class Ledger:
     """`models` lies where the policy runs. `status` lies in host memory, so no one waits for it."""
 
     ranks_have_met = False
+    common_settings: tuple[float, ...] = ()
+    """Beyond a step's schedule, what all ranks must agree on."""
     """Since the optimizer was made or loaded."""
 
     def __init__(self, names: Sequence[str] = ("",)) -> None:

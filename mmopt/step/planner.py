@@ -18,6 +18,7 @@ from ..plan.storage import AVERAGE
 from ..plan.structure import Stacked, Structure
 from ..plan.tensors import Groups, State, local, parameters_of
 from ..rules.definition import Rule
+from .interrupts import Uninterrupted
 from .mending import Mending, Unstackable
 
 Grads = list[Tensor | None]
@@ -67,7 +68,8 @@ class Planner:
             _, _, unplaced, stateless, doubtful, overlapping, _, seen = found
             if not (unplaced or stateless or doubtful or overlapping or seen & _OTHER_TENSOR):
                 return plan, found, grads, []
-        with torch.inference_mode(False):  # or new state could never be updated outside it
+        # State that is made in inference mode could never be updated outside it.
+        with Uninterrupted(), torch.inference_mode(False):
             return self._mend(subject, wants, found and Findings(*found))
 
     def _mend(self, subject: Subject, wants: int, found: Findings | None) -> Read:

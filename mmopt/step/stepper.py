@@ -13,6 +13,7 @@ from ..plan.layout import Scaling, Seen, Wants
 from ..plan.plan import Plan
 from ..plan.tensors import parameters_of
 from .builder import ProgramBuilder
+from .interrupts import Uninterrupted
 from .ledger import Ledger
 from .planner import Grads as Grads
 from .planner import Planner
@@ -72,7 +73,7 @@ class Stepper:
         """Replays read their tables, whatever plan comes next."""
         self.expects_gradients = True
         """Until the first update."""
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with no plan, since a plan holds addresses."""
@@ -87,7 +88,7 @@ class Stepper:
 
     def run(self, subject: Subject, request: Request, commit: Commit = ()) -> None:
         """A call that raises has changed nothing. `commit` runs along with the launches."""
-        with self._lock:
+        with self.lock:
             self.launch(ready := self.prepare(subject, request), commit)
             if request.action is _UPDATE:
                 if self.expects_gradients:
@@ -123,7 +124,7 @@ class Stepper:
         if type(found_inf) is not float and isinstance(found_inf, Tensor):
             on_device.append((Scaling.FOUND_INF, found_inf))
             found_inf = 0.0
-        mark = 1 + hash((action, update, *schedule)) % 1000003 if meets else 0
+        mark = meets and 1 + hash((action, update, schedule, self.ledger.common_settings)) % 1000003
         records = action is _UPDATE or action is _CLIP
         header = update, records, clips, skips, *schedule, salt, mark
         plan.args.fill(header, scale, found_inf, weights, limits)
@@ -149,7 +150,7 @@ class Stepper:
             )
 
     def _build(self, plan: Plan, outline: Outline) -> Program:
-        with torch.inference_mode(False):
+        with Uninterrupted(), torch.inference_mode(False):
             self.ledger.rename(plan.structure.models)
             program = ProgramBuilder(plan, outline, self.ledger).program
         if not is_capturing():  # tables made in a capture are filled only by its replays
