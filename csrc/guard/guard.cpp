@@ -271,9 +271,8 @@ class Guard {
     const int64_t address = view.address();
     const bool resized = last.grad == identity(local) && last.grad_address != address;
     const bool suspect = address < kSurelyMapped && (!address || tensors_.is_offset(local));
-    if ((suspect || (resized && tensors_.is_offset(local))) && !tensors_.is_usable(local)) {
-      return false;
-    }
+    const bool shrunk = resized && !tensors_.fits_its_storage(local, view);
+    if ((suspect || shrunk) && !tensors_.is_usable(local)) return false;
     last.grad = identity(local), last.grad_address = address;
     if (!v.fused) return view.dtype() == v.layout.dtype();
     const int64_t format = format_of(view);

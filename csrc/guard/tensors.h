@@ -49,6 +49,8 @@ class TensorReader {
         grad_(tensor_type_.attr("grad")),
         is_neg_(tensor_type_.attr("is_neg")),
         storage_offset_(tensor_type_.attr("storage_offset")),
+        storage_(tensor_type_.attr("untyped_storage")),
+        nbytes_(py::module_::import("torch").attr("UntypedStorage").attr("nbytes")),
         api_(py::capsule(tensor_type_.attr("__dlpack_c_exchange_api__"))) {
     if (api_->major != 1) throw std::runtime_error("this build needs DLPack 1.x from torch");
   }
@@ -93,6 +95,13 @@ class TensorReader {
   // A negative view has the bytes of its opposite.
   bool is_negated(py::handle tensor) const { return call(is_neg_, tensor).ptr() == Py_True; }
   bool is_offset(py::handle tensor) const { return call(storage_offset_, tensor).cast<int64_t>(); }
+
+  // False of any dense tensor whose storage has been shrunk under it.
+  bool fits_its_storage(py::handle tensor, const dlpack::Tensor& view) const {
+    const int64_t end = call(storage_offset_, tensor).cast<int64_t>() + view.numel();
+    return end * view.bits / 8 <= call(nbytes_, call(storage_, tensor)).cast<int64_t>();
+  }
+
   bool is_usable(py::handle tensor) const { return is_usable_(tensor).ptr() == Py_True; }
 
  private:
@@ -114,7 +123,7 @@ class TensorReader {
   }
 
   const py::object tensor_type_, parameter_type_, sharded_type_, is_plain_type_, is_usable_;
-  const py::object grad_, is_neg_, storage_offset_;
+  const py::object grad_, is_neg_, storage_offset_, storage_, nbytes_;
   const dlpack::ExchangeApi* const api_;
   py::object plain_subclass_;
   Trail trail_;

@@ -108,6 +108,8 @@ class Mending:
             self._check_grad(source)
             if self._plan.sources[source.number, SourceRow.SLICES]:  # its maker checked its state
                 self._plan.sources[source.number, SourceRow.STATE_PRINT] = 0
+            elif _is_emptied(source) and not self._state.get(source.param):
+                self.untouched.append(source.number)  # state made now would not fit it later
             elif not grads_only:
                 try:
                     self._build(source)
@@ -164,6 +166,10 @@ class Mending:
                 live.update(entries)
         if self._wants & Wants.RULE:
             self._plan.sources[list(self._entries), SourceRow.STATE_PRINT] = 0
+
+
+def _is_emptied(source: Source) -> bool:
+    return source.grad is None and not source.param.numel()
 
 
 def _is_readable(param: Any, grad: Any) -> bool:

@@ -1,6 +1,8 @@
 """Unusual tensors, and tensors that change between steps."""
 
+import copy
 import mmap
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from helpers import (
     multi,
     population,
     run_beside_reference,
+    through_disk,
 )
 from reference import assert_near, assert_same, snapshot, wide
 from torch.nn import Parameter
@@ -321,3 +324,121 @@ def test_offsets_beyond_32_bits(target, monkeypatch):
     mmopt.SGD([param], lr=1, clip_grad_norm=tail**0.5, backend=target.backend).step()
     assert_near(param[skipped:], torch.full((tail,), -1.0).double())
     assert not param[: 2 * CHUNK].any()
+
+
+def free(tensor):
+    tensor.untyped_storage().resize_(0)
+
+
+@pytest.mark.parametrize("ema_decay", [None, 0.9])
+@pytest.mark.parametrize("kind", ["lazy", "meta"])
+def test_an_idle_parameter_may_have_no_values_yet(target, kind, ema_decay):
+    (param,) = make_params([(5,)], target.device)
+    lazy = torch.nn.UninitializedParameter(device=target.device)
+    idle = lazy if kind == "lazy" else Parameter(torch.empty(3, device="meta"))
+    optimizer = adamw([idle, param], target, clip_grad_norm=1, ema_decay=ema_decay)
+    alone = adamw(twins := copies([param]), target, clip_grad_norm=1, ema_decay=ema_decay)
+    for _ in range(2):
+        give_grads([param], twins)
+        optimizer.step()
+        alone.step()
+    assert_same([param, optimizer.state[param]], [*twins, alone.state[twins[0]]])
+    assert not optimizer.state.get(idle)
+    optimizer.load_state_dict(through_disk(optimizer.state_dict()))
+    if kind == "lazy":
+        idle.materialize((3,))
+        idle.data.fill_(1)
+    else:
+        torch.utils.swap_tensors(idle, Parameter(torch.ones(3, device=target.device)))
+    give_grads([idle, param])
+    check_one_step(optimizer)
+
+
+@pytest.mark.parametrize("ema_decay", [None, 0.9])
+@pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.parametrize("kind", ["freed", "emptied"])
+def test_an_idle_parameter_may_be_offloaded(target, kind, steps_before, ema_decay):
+    idle, param = params = make_params([(3,), (5,)], target.device)
+    optimizer = adamw(params, target, clip_grad_norm=1, ema_decay=ema_decay)
+    run_beside_reference(optimizer, steps_before)
+    values, state = idle.detach().clone(), copy.deepcopy(optimizer.state.get(idle, {}))
+    idle.grad = None
+    free(idle) if kind == "freed" else swap_data(idle, idle.new_empty(0))
+    for _ in range(2):
+        give_grads([param])
+        optimizer.step()
+    assert optimizer.state[param]["step"] == steps_before + 2
+    assert_same(optimizer.state.get(idle, {}), state)
+    idle.data = values
+    run_beside_reference(optimizer, steps=1)
+
+
+def test_a_freed_peer_raises_only_when_a_sync_needs_it(target):
+    (a, b), optimizer = population(target, [(5,)], count=2, sync_frequency=3)
+    run_beside_reference(optimizer, steps=1)
+    b[0].grad = None
+    free(b[0])
+    optimizer.step()
+    before = a[0].detach().clone()
+    with pytest.raises(RuntimeError, match=r"'b\.p0' has had its storage freed"):
+        optimizer.step()
+    assert (optimizer.step_count, torch.equal(a[0], before)) == (2, True)
+
+
+@pytest.mark.parametrize(("calls", "bytes_left"), [(0, 0), (1, 0), (1, 4 * 19)])
+@pytest.mark.parametrize("kind", ["step", "clip", "window"])
+@pytest.mark.parametrize("offset", [0, 16])
+def test_a_gradient_whose_buffer_was_freed_or_shrunk_raises(
+    target, offset, kind, calls, bytes_left
+):
+    first, last = params = make_params([(4,), (20,)], target.device)
+    call = multi([params], target, gradient_accumulation_steps=1 + 2 * (kind == "window")).step
+    if kind == "clip":
+        call = partial(mmopt.clip_grad_norm_, params, 0.1, backend=target.backend)
+    view = torch.ones(64, device=target.device)[offset : offset + 20]
+    for _ in range(calls):
+        last.grad = view
+        call()
+    first.grad, last.grad = torch.ones_like(first), view
+    view.untyped_storage().resize_(bytes_left)
+    before = [tensor.detach().clone() for tensor in (first, first.grad, last)]
+    with pytest.raises(RuntimeError, match=r"gradient of .* storage freed"):
+        call()
+    assert_same([first.detach(), first.grad, last.detach()], before)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_count_in_shared_memory_stays_shared(target, dtype, shape):
+    if target.device != "cpu":
+        pytest.skip("only host memory is shared between processes")
+    params = make_params([(4,)])
+    count = torch.zeros(shape, dtype=dtype).share_memory_()
+    moments = {key: torch.zeros(4).share_memory_() for key in ("exp_avg", "exp_avg_sq")}
+    workers = [adamw(params, target) for _ in range(2)]
+    for optimizer in workers:
+        optimizer.state[params[0]].update(moments, step=count)
+    for optimizer in workers * 2:
+        run_beside_reference(optimizer, steps=1)
+        assert optimizer.state[params[0]]["step"] is count
+    assert count.item() == 4
+
+
+@pytest.mark.parametrize("is_population", [False, True])
+def test_a_new_or_moved_tensor_keeps_the_plan(target, is_population):
+    a, b = (make_params([(4, 6), (5,), (3,)], target.device) for _ in "ab")
+    optimizer = multi([a, b], target, **COUPLED) if is_population else adamw(a + b, target)
+    give_grads(a[:1])
+    check_one_step(optimizer)
+    plan = optimizer._stepper.plan
+    for change in (
+        lambda: give_grads(a[1:] + b[:1]),
+        lambda: swap_data(a[0]),
+        lambda: swap_data(a[0], a[0].data.T.contiguous().T),
+        lambda: swap_data(optimizer.state[a[1]]["exp_avg"]),
+        lambda: optimizer.state.pop(a[2]),
+        lambda: give_grads(b),
+    ):
+        change()
+        check_one_step(optimizer)
+        assert optimizer._stepper.plan is plan
