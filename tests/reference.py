@@ -63,7 +63,7 @@ class Reference:
             for key, value in optimizer.state.get(param, {}).items():
                 if key == "step" or key in MOMENTS:
                     self.state[name][key] = float(value) if key == "step" else wide(value)
-        self.norms, self.coarsest = {}, {}
+        self.norms, self.coarsest, self.sat_out = {}, {}, set()
 
     def tensors(self):
         seen = set()
@@ -87,12 +87,18 @@ class Reference:
 
     def clip(self, grads):
         """Returns the models that sit out."""
+        limits, out = self.optimizer.clip_grad_norm, set()
         for model in {model for model, _ in grads}:
+            limit = limits.get(model or "(common)") if isinstance(limits, dict) else limits
+            if limit is None:
+                continue
             names = [name for name in grads if name[0] == model]
             norm = self.norms[model] = math.sqrt(sum(grads[n].abs().square().sum() for n in names))
             for name in names:
-                grads[name] = grads[name] * min(1, self.optimizer.clip_grad_norm / (norm + 1e-6))
-        return {model for model, _ in grads if not math.isfinite(self.norms[model])}
+                grads[name] = grads[name] * min(1, limit / (norm + 1e-6))
+            if not math.isfinite(norm):
+                out.add(model)
+        return out
 
     def blend(self, values, ratios, divide=True):
         """`ratios` are by model."""
@@ -130,7 +136,7 @@ class Reference:
         tensors = {name: (param, group) for name, param, group in self.tensors()}
         if grads is None:
             grads = {name: wide(p.grad) for name, (p, _) in tensors.items() if p.grad is not None}
-        out = self.clip(grads) if o.clip_grad_norm is not None else set()
+        out = self.sat_out = self.clip(grads)
         grads = {name: grad for name, grad in grads.items() if name[0] not in out}
         is_multi = hasattr(o, "buckets")
         if is_multi and self.t % o.grad_sync_frequency == 0:

@@ -80,7 +80,8 @@ def take_gradients(
 
 def window_resets(state: State) -> list[Any]:
     """The calls that start a new window."""
-    return [partial(each.__setitem__, BATCHES, 0) for each in state.values() if BATCHES in each]
+    counting = (each for each in state.values() if isinstance(each, dict) and BATCHES in each)
+    return [partial(each.__setitem__, BATCHES, 0) for each in counting]
 
 
 def loaded_entries(param: Tensor, saved: Group, label: str) -> Mapping[str, Any]:
