@@ -19,6 +19,10 @@ CASES = [
     "a_spread_population_refuses_dcp",
     "overflow_in_a_window",
     "nothing_is_sent_between_syncs",
+    "exchanges_run_in_the_kernels",
+    "sharing_sends_one_number_for_each_parameter",
+    "ranks_may_differ_in_layout_and_backend",
+    "ranks_that_are_apart_raise_before_any_write",
     "merging_and_metrics",
     "disagreements_raise_everywhere",
 ]

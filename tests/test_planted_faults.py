@@ -8,14 +8,16 @@ import sys
 import pytest
 from helpers import ROOT
 
-pytestmark = pytest.mark.slow
-
 EDGES, VIEWS, HUGE = (
     "test_sizes_around_edges",
     "test_views_into_flat_buffers",
     "test_offsets_beyond_32_bits",
 )
 LAMB = "test_lamb_takes_its_sums_from_shared_gradients"
+FOUND_IN = [
+    *(f"tests/kernels/test_{name}.py" for name in ("step", "tensors", "numbers", "16_bit")),
+    "tests/test_compiled_code.py",
+]
 # The file, the right text, the wrong text, and the test that has to notice.
 FAULTS = {
     "cuda tail off by one": (
@@ -48,8 +50,13 @@ FAULTS = {
         "{uint32_t(first + start),",
         HUGE,
     ),
-    "cuda wrong stride": ("csrc/cuda/memory.cuh", "4 : kTile / 2", "4 : kTile / 4", EDGES),
-    "triton tail off by one": ("triton_kernels/tile.py", "lanes < size", "lanes <= size", VIEWS),
+    "cuda wrong stride": ("csrc/cuda/memory.cuh", "4 * together : 4", "2 * together : 4", EDGES),
+    "triton tail off by one": (
+        "triton_kernels/tile.py",
+        "lanes < count)",
+        "lanes <= count)",
+        VIEWS,
+    ),
     "triton 32-bit offset": (
         "triton_kernels/storage.py",
         ") + at.first",
@@ -58,8 +65,8 @@ FAULTS = {
     ),
     "triton wrong stride": (
         "triton_kernels/member.py",
-        "SPEC.slots + 1 + SPEC",
-        "SPEC.slots + SPEC",
+        "WIDTH + 2 * SPEC.slots",
+        "WIDTH + SPEC.slots",
         EDGES,
     ),
     "triton missing barrier": (
@@ -74,9 +81,35 @@ FAULTS = {
         "addresses % 2",
         VIEWS,
     ),
+    "triton norm that overflows": (
+        "triton_kernels/sums.py",
+        "factor * 2.0**-80",
+        "factor",
+        "test_a_huge_finite_gradient_is_clipped",
+    ),
+    "torch noise that repeats": (
+        "mmopt/backend/torch/rounding.py",
+        "scramble((bits * ",
+        "scramble((0 * ",
+        "test_noise_is_fresh_in_each_round",
+    ),
+    "torch sharing with no bound": (
+        "mmopt/rules/policy.py",
+        "(own < 1)",
+        "(own < 0)",
+        "test_the_pool_counts_as_at_most_four",
+    ),
 }
 
 
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_has_one_place_and_a_test(fault):
+    file, right, _, test = FAULTS[fault]
+    assert (ROOT / file).read_text().count(right) == 1
+    assert any(f"def {test}" in (ROOT / path).read_text() for path in FOUND_IN)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, tmp_path):
     file, right, wrong, test = FAULTS[fault]
@@ -88,13 +121,11 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
         shutil.copy(ROOT / name, tmp_path)
     (tmp_path / "mmopt/triton_kernels").symlink_to(tmp_path / "triton_kernels")
     source = (tmp_path / file).read_text()
-    assert source.count(right) == 1
     (tmp_path / file).write_text(source.replace(right, wrong))
 
     backend = fault.split()[0]
     arguments = [
-        "tests/kernels",
-        "tests/test_compiled_code.py",
+        *FOUND_IN,
         "-x",
         "-s",
         f"--targets={backend}",
@@ -108,7 +139,7 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
             "test-checked",
             "READY=",
             f"PYTHON={sys.executable}",
-            "RULES=identity;adamw;sgd;lamb",
+            "RULES=identity;rewrite_grad;adamw;sgd;lamb",
         ]
         command.append(f"ARGS={' '.join(arguments)}")
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}

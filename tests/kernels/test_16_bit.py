@@ -254,3 +254,58 @@ def test_checkpoints_load_across_options(dtype, saved_with, loaded_with):
     assert_same(state["exp_avg"], source.state[params[0]]["exp_avg"].to(dtypes["exp_avg"]))
     fresh.step()
     assert state["step"] == 2
+
+
+@pytest.mark.parametrize("renewal", ["new", "cleared", "new population"])
+def test_noise_is_fresh_in_each_round(target, renewal):
+    """Each round moves a weight with the chance 1/8. The same noise would move the same eighth."""
+    param, rounds = ones(target, torch.bfloat16), 16
+    param.data.uniform_(0.7, 0.95)
+    start, optimizer = param.detach().clone(), None
+    for _ in range(rounds):
+        if renewal == "new population":
+            optimizer = multi([[param]], target, rule="sgd", lr=2**-11)
+        elif renewal == "new" or optimizer is None:
+            optimizer = mmopt.SGD([param], lr=2**-11, backend=target.backend)
+        optimizer.state.clear()
+        param.grad.uniform_(0.9, 1.1)
+        optimizer.step()
+    moves = (start - param.detach()).double() * 2**8
+    assert_mean(moves, rounds / 8, spread=1.33)
+    assert_mean(moves == 0, (7 / 8) ** rounds, spread=0.33)
+
+
+def test_replicas_draw_the_same_noise(target):
+    ours = make_params([(TILE + 9,), (5,)], target.device, torch.bfloat16)
+    theirs = copies(ours)
+    for _ in range(2):
+        give_grads(ours, theirs)
+        for params in (ours, theirs):
+            mmopt.AdamW(params, backend=target.backend).step()
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("chance", [1 / 2, 1 / 16])
+def test_elements_that_share_a_hash_round_independently(target, chance):
+    """Each of 8 places, in the weight and both moments, over two steps: 48 coins for each hash."""
+    eights = 2**8 if target.emulated else 2**15
+    param = ones(target, torch.bfloat16, 8 * eights)
+    # With a gradient of 0 the weight and both moments decay from 1 by `chance` of a spacing.
+    decay, coins = chance * 2**-8, []
+    optimizer = mmopt.AdamW(
+        [param], 2**-30, (1 - decay,) * 2, weight_decay=decay * 2**30, backend=target.backend
+    )
+    param.grad.zero_()
+    optimizer.step()
+    stored = [param.data, *(optimizer.state[param][key] for key in ("exp_avg", "exp_avg_sq"))]
+    for _ in range(2):
+        for tensor in stored:
+            tensor.fill_(1)
+        optimizer.step()
+        coins += [(tensor < 1).view(eights, 8).cpu() for tensor in stored]
+    coins = torch.cat(coins, 1).double()
+    coins = torch.cat([coins, coins[:, :8].roll(1, 0)], 1)  # and those of the next hash
+    standard = (coins - chance) / (chance * (1 - chance)) ** 0.5
+    correlations = (standard.T @ standard / eights).fill_diagonal_(0)
+    assert standard.mean(0).abs().max() < 4.5 / eights**0.5
+    assert correlations.abs().max() < (5 if eights > 2**8 else 8) / eights**0.5

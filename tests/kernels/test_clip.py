@@ -43,3 +43,12 @@ def test_each_call_has_its_own_result():
     param.grad = None
     norms.append(mmopt.clip_grad_norm_(param, 1))
     assert [norm.item() for norm in norms] == pytest.approx([6, 1, 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [2.0**64, 2.0**100, 2.0**124])
+def test_a_norm_whose_square_overflows_float32(target, size, dtype):
+    (param,) = make_params([(64,)], target.device, dtype)
+    param.grad = torch.full_like(param, size)
+    assert mmopt.clip_grad_norm_(param, 2.0**-20, backend=target.backend).item() == 8 * size
+    assert param.grad.unique().tolist() == [2.0**-23]

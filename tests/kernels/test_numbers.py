@@ -1,5 +1,7 @@
 """Where float32 arithmetic goes wrong unless care is taken."""
 
+import copy
+
 import pytest
 import torch
 from helpers import (
@@ -12,7 +14,7 @@ from helpers import (
     population,
     run_beside_reference,
 )
-from reference import assert_near, assert_same, snapshot, wide
+from reference import Reference, assert_near, assert_same, snapshot, wide
 
 import mmopt
 
@@ -195,3 +197,62 @@ def test_kernel_backends_agree_to_the_bit(target, dtype):
         for optimizer in optimizers:
             optimizer.step()
     assert_same(copies(params_of(optimizers[0]), device="cpu"), params_of(optimizers[1]))
+
+
+def scaled_step(optimizer, exponent, device):
+    """Multiplies the gradients by 2^exponent, and steps as the documented loop does."""
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**exponent)
+    for param in params_of(optimizer):
+        param.grad.copy_(scaler.scale(param.grad.float()))
+    scaler.step(optimizer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("exponent", [-100, -70, 16, 63, 100, 127])
+@pytest.mark.parametrize("rule", ["adamw", "fusedlamb"])
+def test_a_loss_scale_changes_nothing(target, rule, exponent, dtype):
+    _, plain = population(target, [(70,), (3,)], 2, dtype, rule=rule, clip_grad_norm=0.1)
+    scaled = copy.deepcopy(plain)
+    give_grads(params_of(plain), params_of(scaled), scale=0.25)
+    plain.step()
+    scaled_step(scaled, exponent, target.device)
+    assert scaled.skipped_steps == {"a": 0, "b": 0}
+    for name, norm in plain.grad_norms.items():
+        assert scaled.grad_norms[name].item() == pytest.approx(norm.item(), rel=1e-6)
+    for param, expected in zip(params_of(scaled), params_of(plain), strict=True):
+        assert_near(param, wide(expected))
+        assert_near(scaled.state[param]["exp_avg"], wide(plain.state[expected]["exp_avg"]))
+
+
+@pytest.mark.parametrize("exponent", [-100, 0, 127])
+@pytest.mark.parametrize("size", [1e19, 1e30, 3e38])
+def test_a_huge_finite_gradient_is_clipped(target, size, exponent):
+    """The last norm is beyond float32, though no element is."""
+    large, small = params = [torch.zeros(n, device=target.device) for n in (100, 3)]
+    size *= 2.0 ** min(exponent, 0)
+    large.grad, small.grad = torch.full_like(large, size), torch.full_like(small, 1e-19 * size)
+    optimizer = mmopt.SGD(params, lr=1, clip_grad_norm=1e-3, backend=target.backend)
+    optimizer.grad_scale = torch.tensor(2.0**exponent, device=target.device)
+    optimizer.step()
+    norm = 10 * size / 2.0**exponent
+    clip = min(1, 1e-3 / (norm + 1e-6))
+    assert optimizer.skipped_steps == 0
+    assert_near(large, torch.full((100,), -norm / 10 * clip, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("exponent", [-100, 16, 127])
+@pytest.mark.parametrize("kind", ["one model", "population"])
+def test_gradients_are_unscaled_after_a_scalers_step(target, kind, exponent):
+    a, b = (make_params([(2, 3), (5,)], target.device) for _ in "ab")
+    if kind == "population":
+        optimizer = multi([a, b], target, fused=True)
+    else:
+        optimizer = mmopt.AdamW(a + b, **ADAM, fused=True, backend=target.backend)
+    for _ in range(2):
+        give_grads(a + b, scale=0.25)
+        a[0].grad = a[0].grad.T.contiguous().T
+        unscaled, reference = [wide(param.grad) for param in a + b], Reference(optimizer)
+        reference.step()
+        scaled_step(optimizer, exponent, target.device)
+        reference.check()
+        assert_same([wide(param.grad) for param in a + b], unscaled)

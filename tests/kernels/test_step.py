@@ -293,3 +293,75 @@ def test_sharing_and_sync_on_request(target):
         assert_near(param, weights[name])
     assert optimizer.step_count == 0
     assert not optimizer.state
+
+
+def shared_gradients(target, sizes, **options):
+    """What each model makes of gradients that are `sizes[i]` in element i and 0 elsewhere."""
+    models = [[torch.zeros(len(sizes), device=target.device)] for _ in sizes]
+    for (param,), grad in zip(models, torch.tensor(sizes).float().diag(), strict=True):
+        param.grad = grad.to(target.device, copy=True)
+    fixed_rates = {"*": {"lr_factor": 1}}
+    multi(models, target, rule="sgd", lr=1.0, overrides=fixed_rates, **options).step()
+    return -torch.stack([wide(param) for (param,) in models])
+
+
+@pytest.mark.parametrize("spike", [30, 1e4, 1e15])
+@pytest.mark.parametrize("ratio", [0.2, 0.9])
+def test_the_pool_counts_as_at_most_four_of_a_models_own_gradient(target, ratio, spike):
+    shared = shared_gradients(target, [1, 1, spike], sharing_ratio=ratio)
+    mean = torch.tensor([1, 1, spike], dtype=torch.float64) / 3
+    own, pool = (1 - ratio) * torch.eye(3)[0].double(), ratio * mean * 4 / mean.sum()
+    assert_near(shared[0], (own + pool) / (1 - ratio + ratio * 4 / mean.sum()))
+    assert_near(shared[2], (1 - ratio) * spike * torch.eye(3)[2].double() + ratio * mean)
+
+
+@pytest.mark.parametrize(
+    ("options", "taken"),
+    [
+        ({"sharing_ratio": 1}, 50),
+        ({"reduction": "sum"}, 0.2 * 50),
+        ({"clip_grad_norm": 2}, 0.2 * 1),
+        ({"model_weights": {"a": 99}}, 0.2 * 1),
+    ],
+    ids=["a ratio of 1", "a sum", "norms after the clip", "a light model"],
+)
+def test_where_the_bound_on_sharing_does_not_bind(target, options, taken):
+    assert shared_gradients(target, [1.0, 100], **options)[0, 1] == pytest.approx(taken, rel=1e-5)
+
+
+def test_a_model_with_a_gradient_of_zero_takes_nothing(target):
+    assert shared_gradients(target, [0.0, 1])[0].tolist() == [0, 0]
+    assert shared_gradients(target, [0.0, 0]).tolist() == [[0, 0]] * 2
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_norm_that_is_not_finite_neither_gives_nor_takes(target, poison):
+    shared = shared_gradients(target, [1, 1, poison])
+    assert_near(shared[0], torch.tensor([0.9, 0.1, 0], dtype=torch.float64))
+    assert shared[2, :2].tolist() == [0, 0]
+
+
+def test_the_bound_leaves_out_models_with_no_bucket_or_no_gradient(target):
+    (a, b, c, d), optimizer = population(
+        target, [(9,), (4,)], 4, overrides={"c.*": {"share": False}}, model_weights={"d": 9}
+    )
+
+    def edit(step):
+        for param, size in ((a[step], 300), (c[0], 1e4)):
+            param.grad *= size
+        d[0].grad = d[1].grad = b[1 - step].grad = None
+
+    run_beside_reference(optimizer, 2, edit)
+
+
+@pytest.mark.parametrize(
+    "still", [{"lr": 0.0}, {"warmup_steps": 9}, {"overrides": {"*": {"lr_factor": 0}}}]
+)
+def test_a_sync_on_request_ignores_the_rate(target, still):
+    (a, b, c), optimizer = population(target, [(9,)], sync_ratio=1, **still)
+    c[0].requires_grad_(False)
+    mean, anchor = sum(wide(model[0]) for model in (a, b, c)) / 3, c[0].clone()
+    optimizer.synchronize_similar_parameters()
+    assert_near(a[0], mean)
+    assert_near(b[0], mean)
+    assert torch.equal(c[0], anchor)

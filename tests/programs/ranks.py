@@ -5,6 +5,7 @@ import datetime
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch_optimizer
 from helpers import ADAM, backends_used, give_grads, make_params, named, params_of
-from reference import Reference, assert_near, assert_same, through, wide
+from reference import Reference, assert_near, assert_same, snapshot, through, wide
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -22,11 +23,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import mmopt
+from mmopt.backend.torch.partition import TorchPartition
+from mmopt.plan.layout import TILE
 from mmopt.step import exchange
 
 RANK, WORLD, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
 COUPLED = {**ADAM, "clip_grad_norm": 0.5, "sync_frequency": 2}
 LAMB = {**ADAM, "clamp_value": 100}
+USUAL_WAVE = exchange.WAVE_SIZES["cpu"]
 
 
 def net():
@@ -279,23 +283,24 @@ def partial_sums_are_refused():
         population.step()
 
 
-def spread(**options):
-    """Rank 0 holds two models, which alone have the last tensor; the last rank lacks the third."""
-    shapes = [(600, 500), (7,), (3, 3), (2,)]
+def population_of(models, **options):
+    return mmopt.MultiModelOptimizer({k: named(params) for k, params in models.items()}, **options)
+
+
+def spread(shapes=((600, 500), (7,)), dtype=torch.float32, **options):
+    """Rank 0 holds two models, which alone have the last tensor; the last rank lacks one more."""
+    shapes = [*shapes, (3, 3), (2,)]
     everyone = {
-        f"m{r}": make_params(shapes[: 4 if r == 0 else 2 if r == WORLD - 1 else 3])
+        f"m{r}": make_params(
+            shapes[: None if r == 0 else -2 if r == WORLD - 1 else -1], dtype=dtype
+        )
         for r in range(WORLD)
     }
-    everyone["extra"] = make_params(shapes)
+    everyone["extra"] = make_params(shapes, dtype=dtype)
     mine = {name: copy.deepcopy(everyone[name]) for name in [f"m{RANK}", *["extra"] * (RANK == 0)]}
     options = {"model_weights": {"m1": 2.0, "extra": 0.5}, **ADAM, **options}
-
-    def build(models, **more):
-        return mmopt.MultiModelOptimizer(
-            {name: named(params) for name, params in models.items()}, **options, **more
-        )
-
-    return everyone, mine, build(everyone), build(mine, process_group=dist.group.WORLD)
+    whole = population_of(everyone, **options)
+    return everyone, mine, whole, population_of(mine, **options, process_group=dist.group.WORLD)
 
 
 def population():
@@ -390,9 +395,7 @@ def overflow_in_a_window():
         whole.step()
         assert optimizer.current_accumulation_step == whole.current_accumulation_step
     assert scaler.get_scale() == (4 if RANK == 1 else 64)
-    for name, params in mine.items():
-        for param, twin in zip(params, everyone[name], strict=True):
-            assert_near(param, wide(twin), name)
+    assert_as_one_process(everyone, mine)
 
 
 def nothing_is_sent_between_syncs():
@@ -403,9 +406,124 @@ def nothing_is_sent_between_syncs():
         with Counted() as sizes:
             optimizer.step()
         sent.append(sizes)
-    assert sent[:9] == [[]] * 9
-    assert 1 < len(sent[9]) < 4
+    (totals,) = sent[0]  # by which the ranks find that they are at one update
+    assert totals < 16
+    assert sent[1:9] == [[]] * 8
+    assert sent[9][0] == totals
+    assert 1 <= len(sent[9][1:]) < 4
     assert backends_used(optimizer) == {"cpu"}
+
+
+def same_gradients(everyone, mine):
+    for name, params in everyone.items():
+        give_grads(params, *([mine[name]] if name in mine else []))
+
+
+def assert_as_one_process(everyone, mine, label=""):
+    for name, params in mine.items():
+        for param, twin in zip(params, everyone[name], strict=True):
+            assert_near(param, wide(twin), (label, name))
+
+
+@mock.patch.object(TorchPartition, "__init__", None)
+def exchanges_run_in_the_kernels():
+    """Waves of one tile split the first tensor, and end in the middle of others."""
+    shapes = [(3 * TILE + 5,), (7,), (0,), (), (TILE - 9,), (2, 3, 4, 5)]
+    for wave, rule, dtype in [
+        (TILE, "adamw", torch.float32),
+        (10**6, "adamw", torch.float32),
+        (TILE, "adamw", torch.bfloat16),
+        (TILE, "lamb", torch.float32),
+        (TILE, "fusedlamb", torch.float32),
+        (TILE, "lookahead", torch.float32),
+    ]:
+        exchange.WAVE_SIZES["cpu"] = wave
+        options = {"rule": rule, "sync_frequency": 2, "lr": 0.01, "eps": 1e-3, "ema_decay": 0.5}
+        options |= {"master_weights": True, "state_dtype": torch.float32}
+        everyone, mine, whole, optimizer = spread(shapes, dtype, **options)
+        for step in range(6):
+            same_gradients(everyone, mine)
+            for models in (everyone, mine):  # on one rank, so that the bound needs all of them
+                if step == 2 and "m1" in models:
+                    models["m1"][0].grad *= 1000
+            whole.step()
+            optimizer.step()
+        for call in ("share_gradients", "synchronize_similar_parameters"):
+            getattr(whole, call)()
+            getattr(optimizer, call)()
+        assert_as_one_process(everyone, mine, rule)
+        for param, twin in zip(mine[f"m{RANK}"], everyone[f"m{RANK}"], strict=True):
+            assert_near(param.grad, wide(twin.grad), rule)
+            assert_near(optimizer.state[param]["ema"], wide(whole.state[twin]["ema"]), rule)
+        assert backends_used(optimizer) == {"cpu"}
+
+
+def sharing_sends_one_number_for_each_parameter():
+    _, mine, _, optimizer = spread([(100_000,)])
+    give_grads(params_of(optimizer))
+    with Counted() as sizes:
+        optimizer.step()
+    assert 0 < sum(sizes) - mine[f"m{RANK}"][0].numel() < 200
+
+
+def ranks_may_differ_in_layout_and_backend():
+    exchange.WAVE_SIZES["cpu"] = TILE
+    for odd, backend in ((0, "auto"), (WORLD - 1, "auto"), (0, "torch"), (None, "torch")):
+        everyone = {f"m{rank}": make_params([(6, 7, 8, 9), (5,)]) for rank in range(WORLD)}
+        mine = {(name := f"m{RANK}"): copy.deepcopy(everyone[name])}
+        if odd == RANK:
+            mine[name][0].data = mine[name][0].data.contiguous(memory_format=torch.channels_last)
+        whole = population_of(everyone, **COUPLED)
+        optimizer = population_of(
+            mine, **COUPLED, backend=backend if RANK else "auto", process_group=dist.group.WORLD
+        )
+        for _ in range(2):
+            same_gradients(everyone, mine)
+            whole.step()
+            optimizer.step()
+        assert_as_one_process(everyone, mine, (odd, backend))
+
+
+def ranks_that_are_apart_raise_before_any_write():
+    odd = RANK == WORLD - 1
+
+    def refuses(call):
+        before = snapshot(optimizer)
+        with pytest.raises(RuntimeError, match="ranks are at different updates"):
+            call()
+        assert_same(snapshot(optimizer), before)
+
+    for backend, ratio in [("cpu", 0.2), ("cpu", 0), ("torch", 0.2)]:
+        options = {"sharing_ratio": ratio, "sync_frequency": 10, "backend": backend}
+        *_, optimizer = spread([(5,)], **options)
+        give_grads(params_of(optimizer))
+        saved = []
+        for _ in range(2):
+            optimizer.step()
+            saved.append(copy.deepcopy(optimizer.state_dict()))
+        for _ in range(2):  # into the optimizer that saved, and into a new one
+            optimizer.load_state_dict(saved[odd])
+            refuses(optimizer.step)
+            refuses(optimizer.step)
+            refuses(optimizer.synchronize_similar_parameters)
+            *_, optimizer = spread([(5,)], **options)
+            give_grads(params_of(optimizer))
+        for name, value in [("sharing_ratio", 0.5), ("sync_frequency", 3), ("reduction", "sum")]:
+            optimizer.load_state_dict(saved[0])
+            usual = getattr(optimizer, name)
+            setattr(optimizer, name, value if odd else usual)
+            refuses(optimizer.step)
+            setattr(optimizer, name, usual)
+        optimizer.step()
+        assert optimizer.step_count == 2
+        optimizer.sharing_ratio = 0.5 if odd else 0.4  # in mid-run
+        refuses(optimizer.step)
+        optimizer.sharing_ratio = 0.5
+        optimizer.model_weights = {"m0": 1 + odd}
+        refuses(optimizer.step)
+        optimizer.model_weights = {"m0": 2}
+        refuses(optimizer.share_gradients if odd else optimizer.synchronize_similar_parameters)
+        optimizer.step()
 
 
 def merging_and_metrics():
@@ -449,6 +567,7 @@ dist.init_process_group(
 )
 for case in sys.argv[4:]:
     torch.manual_seed(0)
+    exchange.WAVE_SIZES["cpu"] = USUAL_WAVE
     globals()[case]()
     print(case, flush=True)
 dist.barrier()
