@@ -91,6 +91,7 @@ class Plan:
     ) -> None:
         self.structure, self.stacked_positions = structure, stacked and stacked.positions
         self._repeats = _repeated(params)
+        self._identities = list(map(id, params))
         self._outlines = None if structure.seeds is None else list(map(_outline, params))
         self.programs: dict[Any, Any] = {}
         """What has been built for the tensors as they are now placed."""
@@ -173,10 +174,11 @@ class Plan:
 
     def is_outgrown(self, found: Findings, params: list[Tensor]) -> bool:
         """Whether tensors have changed in a way that bears on others: who is whose peer or twin."""
-        if found.seen & Seen.OTHER_TENSOR and self._repeats != _repeated(params):
+        has_others = bool(found.seen & Seen.OTHER_TENSOR)
+        if self._outlines is None:
+            return has_others and self._repeats != _repeated(params)
+        if has_others and self._identities != list(map(id, params)):
             return True
-        if self._outlines is None or not found.unplaced:
-            return False
         positions = self.first_position[found.unplaced].tolist()
         return any(self._outlines[at] != _outline(params[at]) for at in positions)
 

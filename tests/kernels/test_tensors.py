@@ -442,3 +442,11 @@ def test_a_new_or_moved_tensor_keeps_the_plan(target, is_population):
         change()
         check_one_step(optimizer)
         assert optimizer._stepper.plan is plan
+
+
+def test_peers_follow_their_names_when_a_group_is_reordered(target):
+    _, optimizer = population(target, [(5,), (5,)], count=2, **COUPLED)
+    run_beside_reference(optimizer, steps=1)
+    for key in ("params", "param_names"):
+        optimizer.param_groups[0][key].reverse()
+    run_beside_reference(optimizer, steps=1)
