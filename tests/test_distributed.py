@@ -12,6 +12,8 @@ CASES = [
     "replicas_count_once",
     "what_shards_cannot_do",
     "checkpoint_across_world_sizes",
+    "codes_move_to_fewer_ranks",
+    "the_average_of_shards",
     "zero_redundancy",
     "partial_sums_are_refused",
     "population",

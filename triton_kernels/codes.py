@@ -7,7 +7,7 @@ from . import columns as col
 from .rounding import bits_of, float_of, word
 
 INFINITY, LEAST_NORMAL = tl.constexpr(0x7F800000), tl.constexpr(0x00800000)
-DROPPED = tl.constexpr(20)
+DROPPED, DROPPED_BITS = tl.constexpr(20), tl.constexpr(0xFFFFF)
 
 
 @triton.jit
@@ -48,7 +48,7 @@ def encode_signed(x: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, tl.tensor]
     size = tl.abs(x)
     finite = size < float("inf")
     most, special = _largest(bits_of(size), finite)
-    unit = tl.maximum(((most + ((1 << DROPPED) - 1)) >> 23) - 15, 4) << 23
+    unit = tl.maximum(((most + DROPPED_BITS) >> 23) - 15, 4) << 23
     moved = tl.maximum(size, size * 0.5 + float_of(unit))
     bare = (bits_of(moved) - unit.to(tl.uint32) + (noise << (DROPPED - 16))) >> DROPPED
     code = tl.where((bare != 0) | (special == 0), bare | ((bits_of(x) >> 24) & 0x80), 0)

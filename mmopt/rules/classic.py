@@ -51,7 +51,8 @@ def adagrad(
     x.param -= lr / (1 + (x.step - 1) * lr_decay) * (grad / (sqrt(x.sum) + eps))
 
 
-@rule("exp_avg", Slot("exp_inf", positive=True), narrow_count=True)
+# With no square root, the divisor's codes reach far below the smallest that the average rounds to.
+@rule(Slot("exp_avg", wide=True), Slot("exp_inf", positive=True), narrow_count=True)
 def adamax(
     x: Operands,
     lr: NotNegative = 2e-3,

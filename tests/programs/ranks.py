@@ -16,11 +16,12 @@ from helpers import ADAM, backends_used, give_grads, make_params, named, params_
 from reference import Reference, assert_near, assert_same, snapshot, through, wide
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 import mmopt
 from mmopt.backend.torch.partition import TorchPartition
@@ -221,6 +222,66 @@ def checkpoint_across_world_sizes():
             reference.t, reference.weights, reference.state = torch.load(path / "reference.pt")
             assert count == 1 or optimizer.step_count == reference.t > 0
             train_beside(optimizer, models, twins, reference)
+
+
+def codes_move_to_fewer_ranks():
+    """All ranks save uneven shards, some of them empty, and all but one resume."""
+
+    def made(mesh):
+        torch.manual_seed(0)
+        twin = nn.Sequential(nn.Linear(61, 71), nn.Linear(71, 4099), nn.Linear(4099, 1))
+        (model,) = sharded([twin], mesh)
+        return model, mmopt.AdamW8bit(model.parameters(), ema_decay=0.9)
+
+    def train(model, optimizer):
+        for _ in range(2):
+            model(torch.ones(2, 61)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    def gathered(optimizer):
+        return tree_map_only(
+            torch.Tensor, lambda t: full(t).clone(), optimizer.state_dict()["state"]
+        )
+
+    everyone, path = init_device_mesh("cpu", (WORLD,)), FOLDER / f"codes{WORLD}"
+    train(*(source := made(everyone)))
+    sizes = [source[1].state[param]["exp_avg"].itemsize for param in params_of(source[1])]
+    assert sizes == [1, 4, 1, 1, 1, 4] and backends_used(source[1]) == {"cpu"}
+    dcp.save(saved_state(*source), checkpoint_id=path)
+    expected = gathered(source[1])
+
+    def resumed(mesh):
+        model, optimizer = made(mesh)
+        saved = saved_state(model, optimizer)
+        dcp.load(saved, checkpoint_id=path, process_group=mesh.get_group())
+        set_state_dict(model, optimizer, **saved)
+        return model, optimizer
+
+    train(*(again := resumed(everyone))), train(*source)
+    assert_same(gathered(again[1]), final := gathered(source[1]))
+    others = dist.new_group(list(range(WORLD - 1)))
+    if RANK < WORLD - 1:
+        fewer = resumed(DeviceMesh.from_group(others, "cpu"))
+        for limit, states in ((0.01, expected), (0.1, final)):
+            for key, entries in gathered(fewer[1]).items():
+                for name, found in entries.items():
+                    wanted = states[key][name].float()
+                    assert (found - wanted).norm() <= limit * wanted.norm(), (key, name)
+            train(*fewer)
+
+
+def the_average_of_shards():
+    """A forward pass leaves FSDP2's root gathered, on the way in and on the way out."""
+    models, x = sharded(twins := [net()]), torch.randn(3, 5)
+    optimizer, whole = (optimizer_for(m, lr=0.1, ema_decay=0.8) for m in (models, twins))
+    for _ in range(3):
+        backward(models, twins)
+        optimizer.step(), whole.step()
+    with torch.no_grad():
+        before = models[0](x)
+        with optimizer.ema_weights(), whole.ema_weights():
+            torch.testing.assert_close(inside := models[0](x), twins[0](x))
+        assert torch.equal(models[0](x), before) and not torch.allclose(inside, before)
 
 
 def zero_redundancy():
