@@ -40,10 +40,11 @@ format: $(READY)
 test-python: $(READY)
 	$(PYTEST) -n 2
 
-# The GPU tests on a stand-in driver. Triton takes seconds to compile a rule, so it gets only a few.
+# The GPU tests on a stand-in driver, less the longest: Triton takes seconds to compile each rule.
+QUICK := not (triton and every) and not (torch-gpu and every_fused)
 test-standin: $(READY)
 	OMP_NUM_THREADS=1 $(PYTHON) tests/standin -m pytest --targets cuda,triton,torch-gpu \
-		$(or $(ARGS),-n 2 -m 'gpu or standin' -k 'not (triton and every)' $(GPU_TESTS))
+		$(or $(ARGS),-n 2 -m 'gpu or standin' -k '$(QUICK)' $(GPU_TESTS))
 
 # The CUDA source on the host, the CPU kernels and the scan, all under sanitizers.
 test-checked: $(READY)

@@ -31,18 +31,19 @@ def stall():
     torch.cuda._sleep(2 * 10**9)
 
 
-def descending(target):
+def descending(target, companions=0):
     """A parameter that is minus the sum of the rates so far, after a step on the default stream."""
     param = torch.zeros(5000, device="cuda")
-    param.grad = torch.ones_like(param)
-    (optimizer := mmopt.SGD([param], lr=1, backend=target.backend)).step()
+    param.grad, idle = torch.ones_like(param), torch.zeros(companions, 1, device="cuda").unbind()
+    (optimizer := mmopt.SGD([param, *idle], lr=1, backend=target.backend)).step()
     torch.cuda.synchronize()
     return param, optimizer
 
 
 @pytest.mark.parametrize("on_side", [False, True], ids=["default", "side"])
-def test_queued_steps_keep_their_own_options_and_gradients(target, on_side):
-    param, optimizer = descending(target)
+@pytest.mark.parametrize("companions", [0, 2000])  # whose arguments go through pinned memory
+def test_queued_steps_keep_their_own_options_and_gradients(target, on_side, companions):
+    param, optimizer = descending(target, companions)
     grads = [torch.full_like(param, value) for value in (1, 2)]
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream() if on_side else None):

@@ -12,6 +12,7 @@ import mmopt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Synchronization debug mode")]
 SHAPES = [(50, 100), (3,)]
+STORAGE = {"plain": {}, "all": {"master_weights": True, "state_dtype": "int8", "ema_decay": 0.9}}
 if standin.ACTIVE:
     from standin.library import counting
 
@@ -62,6 +63,27 @@ def test_a_population_never_waits(target, accumulation):
     assert optimizer.model_losses["a"] == [1] * 4
 
 
+@pytest.mark.parametrize("options", STORAGE.values(), ids=STORAGE)
+def test_no_way_of_storing_waits(target, options):
+    give_grads(params := make_params(SHAPES, "cuda", torch.bfloat16))
+    optimizer = mmopt.AdamW(params, clip_grad_norm=1.0, backend=target.backend, **options)
+    with no_waiting():
+        for _ in range(2):
+            optimizer.step()
+
+
+def test_a_skipped_step_is_reported_later_and_not_waited_for(target):
+    (param,) = make_params([(3,)], "cuda")
+    optimizer, before = mmopt.AdamW([param], clip_grad_norm=1.0, backend=target.backend), param + 0
+    param.grad = torch.full_like(param, torch.nan)
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        with no_waiting():
+            optimizer.step()
+        optimizer.step()
+    assert optimizer.skipped_steps == 2
+    assert torch.equal(param, before)
+
+
 def test_clipping_alone_never_waits():
     give_grads(params := make_params(SHAPES, "cuda"))
     with no_waiting():
@@ -73,7 +95,7 @@ def calls_of_a_steady_step(optimizer):
     for _ in range(2):
         optimizer.step()
     for param in params_of(optimizer):
-        param.grad = torch.empty_like(param)  # elsewhere, as after zero_grad()
+        param.grad = torch.ones_like(param)  # elsewhere, as after zero_grad()
     with counting() as calls:
         optimizer.step()
     assert calls.waits == 0

@@ -7,6 +7,8 @@ import torch
 from helpers import ROOT, backends_used, give_grads, make_params, run_python
 
 import mmopt
+from mmopt.codegen.cpp import digest
+from mmopt.rules.stages import identity
 
 pytestmark = pytest.mark.gpu
 PROGRAM = ROOT / "tests/programs/gpu_backends.py"
@@ -49,3 +51,23 @@ def test_auto_moves_on_from_a_build_that_the_driver_cannot_run():
     usable, refusal = run_python(PROGRAM, "unusable_build").stdout.splitlines()
     assert usable == str(["triton", "cpu", "torch"])
     assert "driver" in refusal
+
+
+def test_tritons_cache_tells_layouts_apart(monkeypatch):
+    """Its key leaves out the constants that a kernel takes from a module, but not its arguments."""
+    from triton.runtime.jit import JITFunction
+
+    launch, launches = JITFunction.run, {}
+
+    def launch_and_note(kernel, *arguments, **options):
+        launches[kernel.__name__] = repr([a for a in arguments if not isinstance(a, torch.Tensor)])
+        return launch(kernel, *arguments, **options)
+
+    give_grads(params := make_params([(3,)], "cuda"))
+    optimizer = mmopt.Lamb(params, clip_grad_norm=1.0, backend="triton")
+    mmopt.backends()  # which launches a kernel that reads no table
+    monkeypatch.setattr(JITFunction, "run", launch_and_note)
+    optimizer.step()
+    assert len(launches) >= 5
+    for name, arguments in launches.items():
+        assert digest(identity) in arguments or digest(optimizer.rule) in arguments, name

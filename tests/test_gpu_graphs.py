@@ -55,6 +55,18 @@ def test_replays_count_and_follow_a_tensor_rate(target, name):
     assert_same(graphed.grad_norm, eager.grad_norm)
 
 
+def test_replays_round_code_and_average_as_eager_steps_do(target):
+    def make(models):
+        params = copies(*models, torch.bfloat16)
+        return mmopt.AdamW(params, 0.1, state_dtype="int8", ema_decay=0.9, backend=target.backend)
+
+    eager, graphed = warm_twins(make, 1)
+    graph = captured(graphed.step)
+    for _ in range(3):
+        step_both(eager, graphed, graph.replay)
+    assert_same(snapshot(graphed), snapshot(eager))
+
+
 def test_replays_follow_a_scaler_that_was_first_seen_under_capture(target):
     eager, graphed = drop_ins(target)
     scale, found_inf = torch.ones((), device="cuda"), torch.zeros((), device="cuda")

@@ -8,7 +8,7 @@ from reference import assert_near, wide
 import mmopt
 
 pytestmark = pytest.mark.gpu
-RULES = [name for name in mmopt.available() if hasattr(mmopt.get(name), "rule_for")]
+RULES = [name for name in mmopt.available() if name != "lookahead"]
 FUSED = [name for name in RULES if not mmopt.get(name).rule.whole]
 SHAPES = [(3, 1500), (7,)]  # whole tiles, a part of one, and less than a pack
 
