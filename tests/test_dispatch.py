@@ -26,6 +26,17 @@ def test_older_instruction_sets(instruction_set):
     assert built.stdout.strip() in (instruction_set, "baseline")
 
 
+def test_all_instruction_sets_give_the_same_bits():
+    """Norms and a rule's sums included, so that replicas on unlike hosts stay equal."""
+    program = ROOT / "tests/programs/digest_of_runs.py"
+    printed = [run_python(program, MMOPT_CPU_ISA=name) for name in (None, "avx2", "baseline")]
+    (best, *expected), *older = (result.stdout.split() for result in printed)
+    if best == "baseline":
+        pytest.skip("only one instruction set runs here")
+    assert older[-1][0] == "baseline"
+    assert [digests for _, *digests in older] == [expected] * 2
+
+
 @rule("a", "b", Scalar("count_of_positives"))
 def odd(x, lr=0.5, flag=True):
     """Swaps its slots, keeps an old weight, and mixes conditions of both kinds."""
