@@ -1,15 +1,18 @@
-"""Pre-trains a small GPT with DDP and RAdam, and logs to TensorBoard.
+"""Pre-trains a small GPT with DDP and RAdam or Muon, and logs to TensorBoard.
 
 torchrun --nproc-per-node 2 examples/pretrain_ddp.py
+torchrun --nproc-per-node 2 examples/pretrain_ddp.py --muon --state-dtype int8 --ema-decay 0.98
 """
 
 import argparse
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from ranks import run_on_ranks
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.tensorboard import SummaryWriter
 
@@ -17,16 +20,18 @@ import mmopt
 from mmopt.cli import tiny_gpt
 
 
+def make_optimizer(model: nn.Module, args: argparse.Namespace) -> mmopt.RuleOptimizer:
+    options: dict[str, Any] = {"lr": 1e-2, "weight_decay": 0.1, "clip_grad_norm": 1.0}
+    options |= {"state_dtype": args.state_dtype, "ema_decay": args.ema_decay}
+    if args.muon:
+        return mmopt.Muon(mmopt.muon_groups(model, split={"*.attend.weight": 3}), **options)
+    return mmopt.RAdam(model.parameters(), decoupled_weight_decay=True, **options)
+
+
 def train(args: argparse.Namespace, device: str, shard: Tensor, dev: Tensor) -> None:
     model = tiny_gpt.TinyGPT(width=128, layers=3).to(device)
     replicated = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = mmopt.RAdam(
-        model.parameters(),
-        lr=1e-2,
-        weight_decay=0.1,
-        decoupled_weight_decay=True,
-        clip_grad_norm=1.0,
-    )
+    optimizer = make_optimizer(model, args)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.updates)
     writer = SummaryWriter(args.logdir) if dist.get_rank() == 0 else None
 
@@ -37,7 +42,8 @@ def train(args: argparse.Namespace, device: str, shard: Tensor, dev: Tensor) -> 
         optimizer.step()
         scheduler.step()
         if writer and (update % 50 == 0 or update == args.updates):
-            held_out = tiny_gpt.held_out_loss([model], dev)
+            with nullcontext() if args.ema_decay is None else optimizer.ema_weights():
+                held_out = tiny_gpt.held_out_loss([model], dev)
             for name, value in {
                 "loss": loss,
                 "held_out": held_out,
@@ -53,6 +59,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=500)
     parser.add_argument("--logdir", default="runs/pretrain")
+    parser.add_argument("--muon", action="store_true", help="for the hidden matrices")
+    parser.add_argument("--state-dtype", choices=["float32", "bfloat16", "int8"])
+    parser.add_argument("--ema-decay", type=float, help="evaluates the weights' moving average")
     run_on_ranks(partial(train, parser.parse_args()))
 
 

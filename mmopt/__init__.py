@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from . import optim
 from .backend.choice import backends
-from .optim import LBFGS, Muon, Optimizer, SparseAdam, lr_scheduler, swa_utils
+from .optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
 from .optim.classes import (
     ASGD,
     PID,
@@ -36,6 +36,7 @@ from .optim.classes import (
     FusedLAMB,
     Lamb,
     Lion,
+    Muon,
     NAdam,
     NovoGrad,
     QHAdam,
@@ -50,6 +51,7 @@ from .optim.classes import (
 )
 from .optim.clip import clip_grad_norm_
 from .optim.lookahead import Lookahead
+from .optim.muon import muon_groups
 from .optim.registry import available, create, get
 from .optim.single import RuleOptimizer
 from .population.optimizer import MultiModelOptimizer
@@ -115,6 +117,7 @@ __all__ = [
     "create",
     "get",
     "lr_scheduler",
+    "muon_groups",
     "optim",
     "swa_utils",
 ]

@@ -21,6 +21,11 @@ def make_params(shapes, device="cpu", dtype=torch.float32):
     return [torch.nn.Parameter(torch.randn(shape).to(device, dtype)) for shape in shapes]
 
 
+def shapes_for(name, shapes):
+    """Muon takes only matrices."""
+    return [(*shape, 1, 1)[:2] for shape in shapes] if name == "muon" else shapes
+
+
 def copies(params, dtype=None, device=None):
     return [torch.nn.Parameter(p.detach().to(device, dtype, copy=True)) for p in params]
 

@@ -25,6 +25,36 @@ def adamw(param, grad, state, group, lr):
     return param * (1 - lr * group["weight_decay"]) - step
 
 
+def newton_schulz(matrix, coefficients=(3.4445, -4.775, 2.0315), steps=5, eps=1e-7):
+    a, b, c = coefficients
+    x = matrix / matrix.norm().clamp(min=eps)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
+
+
+def muon(param, grad, state, group, lr):
+    """And AdamW, for the groups that have no momentum."""
+    if "ns_steps" not in group:
+        return adamw(param, grad, state, group, lr)
+    keep = group["momentum"]
+    average = state["average"] = keep * state.get("average", 0) + (1 - keep) * grad
+    direction = keep * average + (1 - keep) * grad if group["nesterov"] else average
+    batch = direction.flatten(1)[None] if group["extra_axes"] == "flatten" else direction
+    matrices = [
+        m for each in batch.reshape(-1, *batch.shape[-2:]) for m in each.chunk(group["split"])
+    ]
+    rows, columns = matrices[0].shape
+    factor = {
+        "match_rms_adamw": 0.2 * max(rows, columns) ** 0.5,
+        "spectral_unclamped": (rows / columns) ** 0.5,
+    }.get(group["adjust_lr_fn"], max(1, rows / columns) ** 0.5)
+    options = group["ns_coefficients"], group["ns_steps"], group["eps"]
+    update = torch.cat([newton_schulz(matrix, *options) for matrix in matrices])
+    return param * (1 - lr * group["weight_decay"]) - lr * factor * update.view(param.shape)
+
+
 def through(optimizer_class, **options):
     """A rule that runs another library's optimizer, one instance for each tensor."""
 

@@ -382,6 +382,10 @@ def test_distributed_checkpoint_resumes_every_class(tmp_path, name, dtype, flatt
         if name == "lookahead":
             return mmopt.MultiModelOptimizer({"a": model}, rule=name)
         options = {"momentum": 0.9} if name in ("sgd", "sgdw", "pid") else {}  # to have state
+        if name == "muon":
+            return mmopt.Muon(
+                [{"params": [model.weight]}, {"params": [model.bias], "rule": "adam"}]
+            )
         return mmopt.create(name, model.parameters(), **options)
 
     model = torch.nn.Linear(3, 2, dtype=dtype)

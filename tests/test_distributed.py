@@ -27,6 +27,9 @@ CASES = [
     "ranks_that_are_apart_raise_before_any_write",
     "merging_and_metrics",
     "disagreements_raise_everywhere",
+    "muon_on_replicas_and_shards",
+    "muon_under_any_placement",
+    "muon_in_a_spread_population",
 ]
 
 

@@ -40,7 +40,15 @@ def distance(a, b):
 
 def test_every_page_with_code_is_run_and_every_link_leads_somewhere():
     with_code = {page.stem for page in PAGES if blocks(page)}
-    assert with_code == {"README", "porting", "integrations", "recipes", "new-rule", "stack"}
+    assert with_code == {
+        "README",
+        "porting",
+        "integrations",
+        "recipes",
+        "new-rule",
+        "stack",
+        "muon",
+    }
     for page in PAGES:
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / link if link else page
@@ -68,6 +76,14 @@ def test_readme(run):
     names = run("README.md")
     assert names["optimizer"].step_count > 0
     assert names["merged"].keys() == {"weight", "bias"}
+
+
+def test_muon(run):
+    names = run("docs/muon.md")
+    state, model = names["optimizer"].state, names["model"]
+    assert "momentum_buffer" in state[model[0].weight] and "exp_avg" in state[model[3].weight]
+    sgd = names["mixed"].param_groups[1]
+    assert (sgd["lr"], sgd["weight_decay"]) == (1e-2, 0)
 
 
 def test_porting(run):

@@ -244,11 +244,15 @@ def test_data_from_the_hub(sst2, monkeypatch):
     assert sst2.load_split("dev", None) == [("stanfordnlp/sst2 validation", 1)]
 
 
-@pytest.mark.parametrize("name", ["pretrain_ddp", "model_per_rank"])
-def test_torchrun(name, tmp_path):
+@pytest.mark.parametrize(
+    "command",
+    ["pretrain_ddp", "pretrain_ddp --muon --state-dtype int8 --ema-decay 0.5", "model_per_rank"],
+)
+def test_torchrun(command, tmp_path):
+    name, *options = command.split()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     free_port = ["--standalone", "--local-addr=127.0.0.1"]
-    script = [ROOT / "tests/programs/threads_at_exit.py", ROOT / f"examples/{name}.py"]
+    script = [ROOT / "tests/programs/threads_at_exit.py", ROOT / f"examples/{name}.py", *options]
     result = run_python(
         *torchrun, *free_port, *script, "--updates", 20, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo"
     )

@@ -184,6 +184,37 @@ def test_trainer_with_resume(make, tmp_path):
     assert_same_training(loop, make)
 
 
+def test_muon_as_the_one_optimizer_of_the_trainer_and_of_lightning(tmp_path):
+    import lightning
+    from transformers import Trainer, TrainingArguments
+
+    def make(model):
+        return mmopt.Muon(mmopt.muon_groups(model), **OPTIONS, clip_grad_norm=0.5)
+
+    class Module(Regressor, lightning.LightningModule):
+        def training_step(self, batch):
+            return loss_of(self.net, batch)
+
+        def configure_optimizers(self):
+            return make(self)
+
+    batch, by_hand = setting()[1][0], make(expected := Regressor())
+    for _ in range(4):
+        by_hand.zero_grad()
+        loss_of(expected.net, batch).backward()
+        by_hand.step()
+    options = {"max_steps": 4, "save_steps": 2, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
+    arguments = TrainingArguments(tmp_path, use_cpu=True, report_to=[], **options)
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        given = {"optimizers": (make(resumed := Regressor()), None)}
+        rows = [{"x": batch[0], "labels": batch[1]}]
+        Trainer(resumed, arguments, train_dataset=rows, **given).train(resume)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+    trainer.fit(module := Module(), torch.utils.data.DataLoader([batch] * 4, batch_size=None))
+    for model in (resumed, module):
+        torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=2e-6)
+
+
 @ours
 def test_lightning_with_clipping(make):
     import lightning
@@ -312,7 +343,7 @@ def test_lightning_cli_takes_the_options_of_every_class():
         arguments = [f"--optimizer.{key}={value}" for key, value in given.items()]
         parsed = parser.parse_args([f"--optimizer={kind.__module__}.{kind.__name__}", *arguments])
         options = parsed.optimizer.init_args.as_dict()
-        optimizer = kind(nn.Linear(1, 1).parameters(), **options)
+        optimizer = kind([nn.Linear(1, 1).weight], **options)
         found = optimizer.defaults | {"backend": optimizer.backend}
         found["clip_grad_norm"] = optimizer.clip_grad_norm
         assert_same({key: found[key] for key in given}, given, name)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import standin
 import torch
-from helpers import give_grads, make_params, params_of, population
+from helpers import give_grads, make_params, params_of, population, shapes_for
 from torch.utils._python_dispatch import _disable_current_modes
 
 import mmopt
@@ -39,7 +39,7 @@ def attach_scaler(optimizer):
 
 @pytest.mark.parametrize("name", [n for n in mmopt.available() if n not in ("shampoo", "swats")])
 def test_every_class_steps_without_waiting(target, name):
-    give_grads(params := make_params(SHAPES, "cuda"))
+    give_grads(params := make_params(shapes_for(name, SHAPES), "cuda"))
     optimizer = mmopt.create(name, params, clip_grad_norm=1.0, backend=target.backend)
     optimizer.step()
     with no_waiting():

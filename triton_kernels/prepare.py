@@ -79,7 +79,8 @@ def prepare_kernel(
     has_grad, trainable = present & (grad >= 0), present & (grad != col.NO_GRAD.FROZEN)
     steps = (has_grad if SPEC.reads_grad else trainable) & SPEC.does_anything
     steps &= tl.load(model + tl.load(launch + col.LAUNCH.GATE)) != 0
-    count = tl.where(steps & _has(roles, col.ROLE.COUNTS), tl.load(row + col.TENSOR.COUNT), 0)
+    reads_count = _has(roles, col.ROLE.COUNTS) | _has(roles, col.ROLE.FROM_BUFFER)
+    count = tl.where(steps & reads_count, tl.load(row + col.TENSOR.COUNT), 0)
     scalars = (load_number(count) + 1,)
     for i in tl.static_range(tl.constexpr(SPEC.scalars)):
         scalars += (
@@ -93,7 +94,7 @@ def prepare_kernel(
     for i in tl.static_range(tl.constexpr(SPEC.options)):
         values += (number_at(launch, own + i),)  # type: ignore[assignment]
     scalars = RULE(values, sums, scalars, factors + col.FACTORS.WIDTH, live)
-    store_number(count, scalars[0], stores)
+    store_number(count, scalars[0], stores & _has(roles, col.ROLE.COUNTS))
     for i in tl.static_range(tl.constexpr(SPEC.scalars)):
         store_number(tl.load(state + 2 * SPEC.slots + i), scalars[1 + i], stores & steps)
 

@@ -80,7 +80,8 @@ MMOPT_INLINE void prepare_member(const Launch& launch, int64_t index, bool commi
                      reinterpret_cast<const double*>(&model)[launch.gate];
   const bool averages = roles & Role::kAverages && row.average_weight;
 
-  const int64_t count = steps && roles & Role::kCounts ? row.count : 0;
+  // A stage that follows another only reads the count, for its noise.
+  const int64_t count = steps && roles & (Role::kCounts | Role::kFromBuffer) ? row.count : 0;
   const double step = load_number(count) + 1;
   if (steps) {
     double inputs[3 + Rule::kOptions] = {lr, step, Rule::kReadsNorm ? model.clipped_norm : 0};
@@ -97,7 +98,7 @@ MMOPT_INLINE void prepare_member(const Launch& launch, int64_t index, bool commi
     MMOPT_UNROLL
     for (int i = 0; i < Rule::kCoefs; ++i) task.coefs[i] = coefs.values[i];
     if (commit) {
-      store_number(count, step);
+      if (roles & Role::kCounts) store_number(count, step);
       for (int i = 0; i < Rule::kScalars; ++i) store_number(operands[i], scalars[i]);
     }
   }

@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 import torch.optim as _torch_optim
-from torch.optim import LBFGS, Muon, Optimizer, SparseAdam, lr_scheduler, swa_utils
+from torch.optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
 
 from .classes import (
     ASGD,
@@ -18,6 +18,7 @@ from .classes import (
     AdamWScheduleFree,
     AdEMAMix,
     Lion,
+    Muon,
     NAdam,
     RAdam,
     RMSprop,

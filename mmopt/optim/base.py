@@ -28,6 +28,7 @@ from .options import (
     check_group,
     check_new_group,
     check_number,
+    check_shapes,
     plain_options,
 )
 
@@ -194,6 +195,7 @@ class FusedOptimizer(Optimizer):
             self.param_groups = groups
         for key in self.defaults.keys() - filled.keys():  # torch has added these
             del param_group[key]
+        check_shapes(rule, param_group)
         held = self._held
         if held is None:
             held = {id(param) for group in groups for param in group["params"]}

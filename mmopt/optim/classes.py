@@ -3,7 +3,7 @@
 Type checkers read classes.pyi in place of this file: tests/programs/write_stub.py writes it.
 """
 
-from ..rules import a2grad, adam, aggmo, classic, layerwise, momentum, ranger, recent
+from ..rules import a2grad, adam, aggmo, classic, layerwise, momentum, muon, ranger, recent
 from ..rules.matrix import adafactor, projected, shampoo, swats
 from .bases import (
     AdagradBase,
@@ -79,6 +79,10 @@ class Rprop(FromTorch):
 class TorchAdafactor(TorchAdafactorBase):
     rule = adafactor.torchadafactor
     positional = "lr beta2_decay eps d weight_decay"
+
+
+class Muon(RuleOptimizer):
+    rule = muon.muon
 
 
 class Lion(LionBase):

@@ -197,6 +197,16 @@ class Lion(LionBase):
         base_lr: float | None = None, **keywords: Unpack[_Keywords]) -> None:
         """Lion (arXiv:2302.06675), as `lion_pytorch.Lion`."""
 
+class Muon(RuleOptimizer):
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float = 0.1,
+        momentum: float = 0.95, nesterov: bool = True,
+        ns_coefficients: Sequence[float | Tensor] | ArrayLike = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-07, ns_steps: int = 5,
+        adjust_lr_fn: Literal[None, 'original', 'match_rms_adamw', 'spectral_unclamped'] = None,
+        *, split: int = 1, extra_axes: Literal[None, 'flatten', 'batch'] = None,
+        **keywords: Unpack[_Keywords]) -> None:
+        """Muon (Jordan and others, 2024), as `torch.optim.Muon`: momentum, made nearly orthogonal."""
+
 class NAdam(FromTorch):
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.002,
         betas: Sequence[float | Tensor] | ArrayLike = (0.9, 0.999), eps: float = 1e-08,

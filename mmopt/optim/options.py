@@ -6,9 +6,11 @@ from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..plan.storage import STORAGE_DEFAULTS, state_dtype_of
 from ..rules.definition import Group, Rule
+from ..rules.muon import matrix_shape
 from ..rules.ranges import (
     ANY,
     DECAY,
@@ -102,6 +104,14 @@ def check_group(rule: Rule, group: Group, more: Mapping[str, Any] = {}) -> None:
             _check_option(name, group[name], default, DECAY, None)
         else:
             _check_option(name, group[name], default, NOT_NEGATIVE, None)
+
+
+def check_shapes(rule: Rule, group: Group) -> None:
+    """As torch's Muon, refuses at once what is no matrix."""
+    for index, param in enumerate(group["params"] if rule.applied_by else ()):
+        if not is_lazy(param):
+            names = group.get("param_names")
+            matrix_shape(tuple(param.shape), group, repr(names[index]) if names else "a parameter")
 
 
 def check_new_group(rule: Rule, group: Group, settings: Mapping[str, Any]) -> None:

@@ -77,7 +77,7 @@ def check_rules(groups: Groups, rule_of: Callable[[Group], Rule], wrapper: Wrapp
             )
         # FSDP1 joins tensors into flat ones even on a single rank.
         is_flat = any(getattr(param, "_is_flat_param", False) for param in params)
-        if (rule.whole or program.sums) and (
+        if (rule.whole or rule.applied_by or program.sums) and (
             wrapper is _DEEPSPEED or is_flat or _holds_shards(params)
         ):
             remedy = "DDP" if rule.whole else "fully_shard or DDP"

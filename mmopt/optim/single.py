@@ -75,7 +75,7 @@ class RuleOptimizer(FusedOptimizer):
             options = ", ".join(list(cls.signature.parameters)[1:])
             raise TypeError(f"{cls.__name__}: {error}; its options are {options}") from None
         bound.apply_defaults()
-        if trace(cls.rule).param is None:
+        if trace(cls.rule.applied_by or cls.rule).param is None:
             raise TypeError(f"rule {cls.rule.name} never assigns to x.param")
         return {**bound.arguments, **plain_options(cls.rule, bound.arguments), **cls.rule.extras}
 

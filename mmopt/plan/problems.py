@@ -36,6 +36,8 @@ def param_problem(rule: Rule, param: Any) -> tuple[type[Exception], str] | None:
         return TypeError, f"is a {kind}; only dense floats of 16 bits or more can train"
     if is_sharded(param) and any(how.is_partial() for how in param.placements):
         return ValueError, "is placed as Partial: shard or replicate it"
+    if rule.applied_by and param.is_complex():
+        return RuntimeError, "is complex, and Muon does not support complex parameters: use AdamW"
     if rule.whole and is_sharded(param):
         return (
             ValueError,

@@ -96,13 +96,13 @@ class Storage:
                 # The other slots may hold weights, and must then keep up with the master.
                 asked = torch.float32 if group.get("master_weights") else None
             state_dtype = asked or state_dtype
-        keeps_master = dtype in NARROW and group.get("master_weights") and not rule.stores_grad
+        keeps_master = dtype in NARROW and group.get("master_weights") and rule.moves_weights
         master = MASTERS[dtype][0] if keeps_master else None
         rounds = state_dtype in NARROW or (dtype in NARROW and master is None)
         stochastic = rounds and bool(group.get("stochastic_rounding"))
         noisy = stochastic or bool(coded)
         counts = rule.keeps_count(group) or (noisy and rule.counts is not None)
-        averages = group.get("ema_decay") is not None and not rule.stores_grad
+        averages = group.get("ema_decay") is not None and rule.moves_weights
         wide_count = noisy or not rule.narrow_count
         return Storage(dtype, state_dtype, coded, master, stochastic, counts, wide_count, averages)
 

@@ -8,9 +8,10 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
+from ..backend.choice import check_backend
 from ..codegen.numbers import evaluate
 from ..optim.base import FusedOptimizer
-from ..optim.options import COUNT_OR_ZERO, NOT_NEGATIVE, check_flag, check_number
+from ..optim.options import COUNT_OR_ZERO, NOT_NEGATIVE, check_flag, check_number, check_shapes
 from ..plan.layout import ModelRow
 from ..plan.structure import Peers, Structure
 from ..plan.tensors import Groups, State
@@ -244,6 +245,12 @@ class Population(FusedOptimizer):
         super()._check_group(group)
         check_number("lr_factor", group.get("lr_factor", 1), NOT_NEGATIVE)
         check_flag("share", group.get("share", True))
+
+    def _check_models_group(self, group: Group, backend: str) -> None:
+        """For a group that has all its options. Raises if `_append_group` would."""
+        self._check_new_group(group)
+        check_shapes(rule := self.rule_of(group), group)
+        check_backend(backend, rule)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds tensors that belong to no model: they have no peers, and are clipped apart."""

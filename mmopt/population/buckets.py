@@ -41,7 +41,8 @@ class BucketMap:
         rules = [rule_of(group) for group in groups for _ in group["params"]]
         buckets = defaultdict(list)
         for key, position, name, param in self._members(groups):
-            whole = bool(rules[position].whole or trace(rules[position]).sums)
+            rule = rules[position]
+            whole = bool(rule.whole or rule.applied_by or trace(rule).sums)
             pairs, dtype = real(param), working_dtype(param.dtype)
             buckets[key].append(
                 (name, Remote(tuple(pairs.shape), dtype, memory_order(pairs), whole))

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from ..backend.choice import check_backend
 from ..plan.tensors import Groups, State, parameters_of, placement
 from .base import Population
 from .groups import Override, holdings, make_groups, read_options
@@ -116,8 +115,7 @@ def add_model(optimizer: Population, name: str, model: Any, options: dict[str, A
     fresh = holdings({name: [(key, param) for key, param in named if param not in held]})
     groups, _ = make_groups(fresh, [*optimizer._overrides, own], optimizer.defaults)
     for group in groups:
-        optimizer._check_new_group(filled := optimizer._filled(group))
-        check_backend(optimizer.backend, optimizer.rule_of(filled))
+        optimizer._check_models_group(optimizer._filled(group), optimizer.backend)
         if not all(param.is_leaf or param.retains_grad for param in group["params"]):
             raise ValueError(f"a parameter of {name!r} is not a leaf tensor, so it cannot train")
     if (match := optimizer._match.match) is None:

@@ -142,8 +142,7 @@ class MultiModelOptimizer(Population):
             usual = (defaults | group for group in groups if group.get("rule") is None)
             self.rule = kind.rule_for([defaults, *usual])
             for group in groups:
-                self._check_new_group(filled := self._filled(group, defaults))
-                check_backend(backend, self.rule_of(filled))
+                self._check_models_group(self._filled(group, defaults), backend)
             check_backend(backend, self.rule)
             keys = {n: bucket_keys(match, n, self._models[n], named[n]) for n in named}
             self._bucket_map = BucketMap(keys, process_group)

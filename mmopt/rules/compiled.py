@@ -1,14 +1,13 @@
 """The rules that the native kernels are built for."""
 
-from . import a2grad, adam, aggmo, classic, layerwise, momentum, ranger, recent, stages
+from . import a2grad, adam, aggmo, classic, layerwise, momentum, muon, ranger, recent, stages
 from .definition import Rule
 from .tuned import TUNED
 
+_FAMILIES = stages, adam, momentum, aggmo, layerwise, a2grad, ranger, classic, recent, muon
+
 COMPILED: tuple[Rule, ...] = tuple(
     dict.fromkeys(
-        value
-        for family in (stages, adam, momentum, aggmo, layerwise, a2grad, ranger, classic, recent)
-        for value in vars(family).values()
-        if isinstance(value, Rule)
+        value for family in _FAMILIES for value in vars(family).values() if isinstance(value, Rule)
     )
 ) + tuple(TUNED.values())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, get_origin
 
 Group: TypeAlias = Mapping[str, Any]
 Formula: TypeAlias = Callable[..., object]
@@ -89,6 +89,9 @@ class Rule:
     """The formula reads tensor values on the host."""
     stores_grad: bool = False
     """What the formula assigns to `x.grad` is written to `.grad`. Only mmopt's own stages do so."""
+    applied_by: Rule | None = None
+    """For Muon: `x.grad` goes to a buffer instead, is orthogonalised there, and is then this rule's
+    gradient. That rule's options must be the first of this one's."""
     to_saved: Callable[[dict[str, Any], Group], dict[str, Any]] | None = None
     """Gives a parameter's entries the form that they have in a checkpoint."""
     from_saved: Callable[[dict[str, Any], Group], dict[str, Any]] | None = None
@@ -109,7 +112,9 @@ class Rule:
             if option.kind not in (option.POSITIONAL_OR_KEYWORD, option.KEYWORD_ONLY):
                 self._refuse(f"must take each option by its name, unlike {option}")
             never_seen = option.name == "base_lr" or (option.name == "lr" and self.rateless)
-            if option.default is None and not (self.whole or never_seen):
+            if option.default is None and not (
+                self.whole or never_seen or option.name in self.choices
+            ):
                 self._refuse(
                     f"has the default {option.name}=None, and a formula sees only numbers: "
                     "let 0 or math.inf mean off, and choose with where(condition, a, b)"
@@ -121,6 +126,10 @@ class Rule:
     @property
     def name(self) -> str:
         return self.formula.__name__
+
+    @property
+    def moves_weights(self) -> bool:
+        return not self.stores_grad or self.applied_by is not None
 
     def __deepcopy__(self, memo: Any) -> Rule:
         return self
@@ -150,6 +159,16 @@ class Rule:
         return {parameter.name: parameter.default for parameter in self.parameters}
 
     @cached_property
+    def choices(self) -> frozenset[str]:
+        """The options that are strings. One that is annotated with `Literal` may allow None."""
+        return frozenset(
+            p.name
+            for p in self.parameters
+            if isinstance(p.default, str)
+            or (p.default is None and get_origin(p.annotation) is Literal)
+        )
+
+    @cached_property
     def slots(self) -> tuple[Slot, ...]:
         return tuple(slot for slot in self.state if not isinstance(slot, Scalar))
 
@@ -164,7 +183,7 @@ class Rule:
         named += self.counts if isinstance(self.counts, tuple) else ()
         if any(map(callable, named)):
             named += self.options
-        elif self.whole:
+        elif self.whole or self.applied_by:
             named += [k for k, v in self.options.items() if v is None or isinstance(v, bool)]
         return tuple(dict.fromkeys(n for n in named if isinstance(n, str) and n != "lr"))
 

@@ -87,7 +87,7 @@ class _Tracer:
     def symbol(self, rule: Rule, key: str, default: Any) -> Any:
         if key == "lr":
             return Node("lr")
-        if isinstance(default, str):
+        if key in rule.choices:
             return _Choice(self, key)
         if isinstance(default, tuple | list):
             most = rule.annotation(key, UpTo)

@@ -28,6 +28,8 @@ class Program:
         self.on_cuda = False
         self.waits: str | None = None
         """Why a CUDA graph cannot hold it."""
+        self.is_stale: Callable[[], bool] | None = None
+        """If it was built for some options' values: whether those have changed."""
 
     def add(self, workspace: Workspace, launches: Sequence[Launch]) -> None:
         self.launches += launches

@@ -11,7 +11,7 @@ from ..backend.interface import Live
 from ..backend.workspace import is_capturing
 from ..plan.layout import Scaling, Seen, Wants
 from ..plan.plan import Plan
-from ..plan.tensors import parameters_of
+from ..plan.tensors import Groups, parameters_of
 from .builder import ProgramBuilder
 from .interrupts import Uninterrupted
 from .ledger import Ledger
@@ -131,7 +131,9 @@ class Stepper:
 
         mixed = seen & _MIXED_GRAD != 0
         outline = action, clips, shares, syncs, pulls_back, unscales, meets, mixed, averages
-        program = plan.programs.get(outline) or self._build(plan, Outline(*outline))
+        program = plan.programs.get(outline)
+        if program is None or (program.is_stale and program.is_stale()):
+            program = self._build(plan, Outline(*outline), subject.groups)
         if program.on_cuda and is_capturing():
             if program.waits:
                 raise RuntimeError(f"this step cannot be captured in a CUDA graph: {program.waits}")
@@ -149,10 +151,10 @@ class Stepper:
                 stacklevel=2,
             )
 
-    def _build(self, plan: Plan, outline: Outline) -> Program:
+    def _build(self, plan: Plan, outline: Outline, groups: Groups) -> Program:
         with Uninterrupted(), torch.inference_mode(False):
             self.ledger.rename(plan.structure.models)
-            program = ProgramBuilder(plan, outline, self.ledger).program
+            program = ProgramBuilder(plan, outline, self.ledger, groups).program
         if not is_capturing():  # tables made in a capture are filled only by its replays
             plan.programs[outline] = program
         return program

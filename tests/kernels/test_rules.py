@@ -14,6 +14,7 @@ from helpers import (
     params_of,
     population,
     run_beside_reference,
+    shapes_for,
     through_disk,
 )
 from reference import assert_near, assert_same, snapshot, through, wide
@@ -123,7 +124,7 @@ def assert_same_state(ours, theirs):
 
 
 def test_the_table_is_complete():
-    tested_apart = {"adamw8bit", "fusedlamb", "lookahead", "ademamix", "adamwschedulefree"}
+    tested_apart = {"adamw8bit", "fusedlamb", "lookahead", "ademamix", "adamwschedulefree", "muon"}
     assert {name.lower() for name in OPTIONS} | tested_apart == set(mmopt.available())
 
 
@@ -205,7 +206,7 @@ def test_as_the_rule_of_a_population(target, name):
     "name", [n for n in mmopt.available() if not n.startswith(("a2", "rprop"))]
 )
 def test_nothing_moves_at_a_rate_of_zero(name):
-    params = make_params(SHAPES)
+    params = make_params(shapes_for(name, SHAPES))
     optimizer = mmopt.create(name, params)
     for _ in range(3):
         give_grads(params)
@@ -219,7 +220,7 @@ def test_nothing_moves_at_a_rate_of_zero(name):
 @pytest.mark.parametrize("name", mmopt.available())
 def test_closure_clipping_and_16_bits_everywhere(name):
     """Clipping in the step equals clipping before it, and masters follow the float32 run."""
-    narrow = make_params(SHAPES, dtype=torch.bfloat16)
+    narrow = make_params(shapes_for(name, SHAPES), dtype=torch.bfloat16)
     full = copies(narrow, torch.float32)
     extra = {"master_weights": True, "state_dtype": torch.float32, "clip_grad_norm": 2.0}
     optimizers = mmopt.create(name, narrow, **extra), mmopt.create(name, full, clip_grad_norm=2.0)

@@ -4,6 +4,8 @@ import copy
 import datetime
 import sys
 import warnings
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -13,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch_optimizer
 from helpers import ADAM, backends_used, give_grads, make_params, named, params_of
-from reference import Reference, assert_near, assert_same, snapshot, through, wide
+from reference import Reference, assert_near, assert_same, muon, snapshot, through, wide
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -26,7 +28,8 @@ from torch.utils._pytree import tree_map_only
 import mmopt
 from mmopt.backend.torch.partition import TorchPartition
 from mmopt.plan.layout import TILE
-from mmopt.step import exchange
+from mmopt.step import exchange, matrices
+from mmopt.step.whole_matrices import Shards
 
 RANK, WORLD, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
 COUPLED = {**ADAM, "clip_grad_norm": 0.5, "sync_frequency": 2}
@@ -619,6 +622,92 @@ def disagreements_raise_everywhere():
             mmopt.MultiModelOptimizer(
                 **{"models": {f"m{RANK}": net()}, **options}, process_group=dist.group.WORLD
             )
+
+
+def muon_on_replicas_and_shards():
+    """Each matrix is worked out by one rank, and some of the shards are empty."""
+
+    def deep():
+        layers = [nn.Linear(*sides) for sides in pairwise((5, 7, 7, 7, 7, 2, 3, 1))]
+        return nn.Sequential(*(each for layer in layers for each in (layer, nn.Tanh())))
+
+    def make(model):
+        return mmopt.Muon(mmopt.muon_groups(model), **ADAM, clip_grad_norm=0.5)
+
+    for wrap in (
+        DistributedDataParallel,
+        partial(fully_shard, mesh=init_device_mesh("cpu", (WORLD,))),
+    ):
+        twin = deep()
+        model = wrap(copy.deepcopy(twin))
+        optimizer, reference = make(model), Reference(make(twin), muon)
+        with mock.patch.object(matrices, "orthogonalise_", wraps=matrices.orthogonalise_) as spy:
+            for _ in range(3):
+                backward([model], [twin])
+                optimizer.step(), reference.step()
+        for (name, _, _), param in zip(reference.tensors(), params_of(optimizer), strict=True):
+            assert_near(full(param), reference.weights[name], name)
+        worked = torch.tensor(sum(len(call.args[0]) for call in spy.call_args_list))
+        assert worked >= 3
+        dist.all_reduce(worked)
+        assert worked == 3 * 6 * (WORLD if wrap is DistributedDataParallel else 1)
+    flat = FullyShardedDataParallel(deep(), device_id=torch.device("cpu"), use_orig_params=True)
+    with pytest.raises(ValueError, match="use fully_shard"):
+        mmopt.muon_groups(flat)
+
+
+def muon_under_any_placement():
+    line, grid = init_device_mesh("cpu", (WORLD,)), init_device_mesh("cpu", (WORLD, 1))
+    cases = [
+        ((6, 5), line, [Shard(1)], {"split": 2}),
+        ((4, 3, 5), line, [Shard(0)], {"extra_axes": "batch"}),
+        ((4, 3, 5), line, [Shard(1)], {"extra_axes": "batch"}),
+        ((4, 3, 5), line, [Shard(0)], {"extra_axes": "flatten"}),
+        ((6, 5), grid, [Replicate(), Shard(0)], {}),
+        ((6, 5), grid, [Shard(0), Shard(1)], {}),
+    ]
+    twins = make_params([shape for shape, *_ in cases])
+
+    def spread(tensors):
+        pairs = zip(tensors, cases, strict=True)
+        return [distribute_tensor(t.detach().clone(), *case[1:3]) for t, case in pairs]
+
+    def make(params, **options):
+        groups = [{"params": [p], **case[3]} for p, case in zip(params, cases, strict=True)]
+        return mmopt.Muon(groups, lr=0.1, **options)
+
+    give_grads(twins)
+    # On two or three ranks no tensor is cut twice, so the way for those has to be asked for.
+    for backend, axis in (("cpu", Shards.axis), ("torch", Shards.axis), ("cpu", None)):
+        params, reference = list(map(nn.Parameter, spread(twins))), Reference(make(twins), muon)
+        for param, grad in zip(params, spread([twin.grad for twin in twins]), strict=True):
+            param.grad = grad
+        with mock.patch.object(Shards, "axis", axis):
+            make(params, backend=backend).step(), reference.step()
+        for (name, _, _), param in zip(reference.tensors(), params, strict=True):
+            assert_near(full(param), reference.weights[name], name)
+
+
+def muon_in_a_spread_population():
+    exchange.WAVE_SIZES["cpu"] = TILE
+    shapes, names = [(50, 60), (50, 60), (7,), (9, 4)], [f"m{rank}" for rank in range(WORLD)]
+    for backend, every in (("cpu", 1), ("torch", 1), ("cpu", 3)):
+        models = {name: named(make_params(shapes)) for name in names}
+        options = {**COUPLED, "rule": "muon", "overrides": {"*.p2": {"rule": "adamw"}}}
+        options |= {"ema_decay": 0.0, "grad_sync_frequency": every}
+        reference = Reference(whole := mmopt.MultiModelOptimizer(models, **options), muon)
+        mine = [(name, nn.Parameter(p.detach().clone())) for name, p in models[names[RANK]]]
+        optimizer = mmopt.MultiModelOptimizer(
+            {names[RANK]: mine}, **options, backend=backend, process_group=dist.group.WORLD
+        )
+        for _ in range(3):
+            give_grads(params_of(whole))
+            for (_, param), (_, twin) in zip(mine, models[names[RANK]], strict=True):
+                param.grad = twin.grad
+            optimizer.step(), reference.step()
+            for name, param in mine:
+                assert_near(param, reference.weights[names[RANK], name], name)
+                assert_near(optimizer.state[param]["ema"], wide(param), name)
 
 
 warnings.simplefilter("ignore")

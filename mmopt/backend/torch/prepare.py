@@ -10,6 +10,7 @@ from ...codegen.numbers import evaluate
 from ...codegen.traits import traits_of
 from ...plan.layout import ModelRow, Noise, Rates, Role
 from ...plan.storage import AVERAGE_WEIGHT, COUNT
+from ...plan.tensors import flat
 from ...rules.definition import Rule
 from ...rules.language import Node
 from ...rules.trace import trace
@@ -17,6 +18,9 @@ from ..interface import Stage
 from .decide import Decider
 from .member import Flag, Member, Piece, put
 from .rounding import draws, noise_key
+
+_READS_COUNT = Role.COUNTS | Role.FROM_BUFFER
+"""A stage that follows another needs it for its noise."""
 
 
 def _flag(value: Any) -> Flag:
@@ -127,7 +131,7 @@ class GroupFacts:
         first = tasks[0]
         rule, member = first.rule, first.member
         program = trace(rule)
-        counts = self.stage.roles & Role.COUNTS and member.home.storage.counts
+        counts = self.stage.roles & _READS_COUNT and member.home.storage.counts
         keys = [COUNT if counts else None]
         if not rule.whole:
             keys += [
@@ -152,7 +156,7 @@ class GroupFacts:
             memo[self, count] = results
         coefs, scalars = results[: len(program.coefs)], results[len(program.coefs) :]
         for key, before, after in zip(keys, old, [count, *scalars], strict=True):
-            if commit and key:
+            if commit and key and not self.stage.roles & Role.FROM_BUFFER:
                 self._scatter(tasks, key, after, before, self.gate)
         if self.on_host:
             first.count, first.coefs = count, coefs
@@ -174,15 +178,16 @@ class GroupFacts:
         counter = int(Noise.SALTED) + salt + self.decided["update"]
         if (
             task.steps is not False
-            and self.stage.roles & Role.COUNTS
+            and self.stage.roles & _READS_COUNT
             and member.home.storage.counts
         ):
             counter = task.count
         counter = (
             counter.to(member.param.device).long() if isinstance(counter, Tensor) else int(counter)
         )
-        grad = None if member.grad is None else member.flat(member.grad.detach())
-        key = noise_key(counter, seed, member.flat(member.param).detach(), grad)
+        # Not `member.flat`, whose copy would be written back over a store to the whole tensor.
+        grad = None if member.grad is None else flat(member.grad.detach(), member.axes())
+        key = noise_key(counter, seed, flat(member.param.detach(), member.axes()), grad)
         task.key = key + self.stage.salt * int(Noise.STRIDE)
 
 

@@ -131,7 +131,8 @@ class TorchWork:
 
     def _pieces(self, number: int, tasks: list[Task]) -> list[Piece]:
         first = tasks[0].member.param
-        size, whole = first.numel(), any(task.rule.whole for task in tasks)
+        size = first.numel()
+        whole = self._buffers is not None or any(task.rule.whole for task in tasks)
         if self._wave is not None and self._stream is not None:
             offset = self._stream[number][0]
             begin, end = max(0, self._wave.begin - offset), min(size, self._wave.end - offset)
