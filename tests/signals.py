@@ -18,6 +18,7 @@ def signal_at(moment, number=signal.SIGINT, handler=signal.default_int_handler):
         if (starts or event == "c_return") and not is_ours:
             passed[0] += 1
             if passed[0] == moment:
+                sys.setprofile(None)
                 signal.raise_signal(number)
 
     before = signal.signal(number, handler)

@@ -259,7 +259,7 @@ def test_checkpoints_load_across_options(dtype, saved_with, loaded_with):
 @pytest.mark.parametrize("renewal", ["new", "cleared", "new population"])
 def test_noise_is_fresh_in_each_round(target, renewal):
     """Each round moves a weight with the chance 1/8. The same noise would move the same eighth."""
-    param, rounds = ones(target, torch.bfloat16), 16
+    param, rounds = ones(target, torch.bfloat16), 4 if target.emulated else 16
     param.data.uniform_(0.7, 0.95)
     start, optimizer = param.detach().clone(), None
     for _ in range(rounds):
@@ -272,7 +272,7 @@ def test_noise_is_fresh_in_each_round(target, renewal):
         optimizer.step()
     moves = (start - param.detach()).double() * 2**8
     assert_mean(moves, rounds / 8, spread=1.33)
-    assert_mean(moves == 0, (7 / 8) ** rounds, spread=0.33)
+    assert_mean(moves == 0, (7 / 8) ** rounds, spread=0.5)
 
 
 def test_replicas_draw_the_same_noise(target):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -110,7 +111,7 @@ class History(RuleBasedStateMachine):
             return scaler.step(self.optimizer)
         before = self.progress()
         try:
-            with signal_at(moment):
+            with signal_at(moment) if moment else nullcontext():
                 self.optimizer.step()
         except KeyboardInterrupt:
             if self.progress() == before:
@@ -144,6 +145,8 @@ class History(RuleBasedStateMachine):
     def step(self, seed, missing, layout, odd, fault, scale, moment):
         torch.manual_seed(seed)
         optimizer, params, scaler = self.optimizer, params_of(self.optimizer), None
+        if self.target.device != "cpu" and any(p.dtype == torch.bfloat16 for p in params):
+            scale = None  # torch's scaler has no bfloat16 there
         for index, param in enumerate(params):
             has_grad = param.requires_grad and index not in {i % len(params) for i in missing}
             param.grad = torch.randn_like(param) if has_grad else None
