@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import io
 import random
+import runpy
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mmopt
 from mmopt.cli.tiny_gpt import TinyGPT
+from mmopt.population.stack import stamps
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -354,9 +356,19 @@ EDITS = {
 }
 
 
+@pytest.fixture(params=["compiled", "python"])
+def either_stamps(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(stamps.native, "load", lambda _: (None, "not built"))
+        for name, function in runpy.run_module(stamps.__name__).items():
+            if name.startswith("stamp_"):
+                monkeypatch.setattr(stamps, name, function)
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize("name", "01")
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_to_one_member_is_noticed(edit, name):
+def test_an_edit_to_one_member_is_noticed(either_stamps, edit, name):
     change, reason = EDITS[edit]
     stack, looped = settled()
     change(stack[name])

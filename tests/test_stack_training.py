@@ -163,6 +163,7 @@ EDITS = {
     "scale a gradient": lambda m, o: m["1"][0].weight.grad.mul_(3),
     "drop a gradient": lambda m, o: m["1"].zero_grad(),
     "a pass alone": lambda m, o: m["2"](torch.ones(4)).sum().backward(),
+    "assign a gradient": lambda m, o: setattr(m["2"][0].bias, "grad", torch.ones(8)),
     "new data": lambda m, o: setattr(m["1"][0].weight, "data", m["1"][0].weight.data + 1),
     "set_": lambda m, o: torch.no_grad()(m["1"][0].bias.set_)(torch.ones(8)),
     "freeze one": lambda m, o: m["0"].requires_grad_(False),

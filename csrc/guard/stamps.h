@@ -11,30 +11,46 @@ inline int add_identity(PyObject* object, void* print) {
   return 0;
 }
 
+inline void add_contents(PyObject* container, Fingerprint& print) {
+  print.add(0);
+  // From Python 3.13, traversing an object's __dict__ can leave the values to that object.
+  if (PY_VERSION_HEX >= 0x030D0000 && PyDict_CheckExact(container)) {
+    PyObject* value;
+    for (Py_ssize_t at = 0; PyDict_Next(container, &at, nullptr, &value);) {
+      add_identity(value, &print);
+    }
+  } else if (PyObject_IS_GC(container)) {
+    Py_TYPE(container)->tp_traverse(container, add_identity, &print);
+  }
+}
+
 inline int64_t stamp_contents(const py::tuple& containers) {
   Fingerprint print;
+  for (const py::handle container : containers) add_contents(container.ptr(), print);
+  return print.nonzero();
+}
+
+// Until Python 3.13 a dict counts every write to it, which spares reading its entries.
+inline int64_t stamp_writes(const py::tuple& containers) {
+  Fingerprint print;
   for (const py::handle container : containers) {
-    PyObject* object = container.ptr();
-    print.add(0);
-    // From Python 3.13, traversing an object's __dict__ can leave the values to that object.
-    if (PY_VERSION_HEX >= 0x030D0000 && PyDict_CheckExact(object)) {
-      PyObject* value;
-      for (Py_ssize_t at = 0; PyDict_Next(object, &at, nullptr, &value);)
-        add_identity(value, &print);
-    } else if (PyObject_IS_GC(object)) {
-      Py_TYPE(object)->tp_traverse(object, add_identity, &print);
+#if PY_VERSION_HEX < 0x030D0000
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    if (PyDict_CheckExact(container.ptr())) {
+      print.add(reinterpret_cast<PyDictObject*>(container.ptr())->ma_version_tag);
+      continue;
     }
+#pragma GCC diagnostic pop
+#endif
+    add_contents(container.ptr(), print);
   }
   return print.nonzero();
 }
 
-inline const py::object& tensor_attribute(const char* name) {
-  return *new py::object(py::module_::import("torch").attr("Tensor").attr(name));  // kept for good
-}
-
 inline int64_t stamp_addresses(const py::tuple& tensors) {
   static const dlpack::ExchangeApi* api =
-      py::capsule(tensor_attribute("__dlpack_c_exchange_api__"));
+      py::capsule(py::module_::import("torch").attr("Tensor").attr("__dlpack_c_exchange_api__"));
   Fingerprint print;
   for (const py::handle tensor : tensors) {
     dlpack::Tensor layout;
@@ -45,18 +61,10 @@ inline int64_t stamp_addresses(const py::tuple& tensors) {
   return print.nonzero();
 }
 
-inline bool any_own_grad(const py::tuple& tensors) {
-  static PyObject* grad = tensor_attribute("grad").ptr();
-  for (const py::handle tensor : tensors) {
-    if (!owned(Py_TYPE(grad)->tp_descr_get(grad, tensor.ptr(), nullptr)).is_none()) return true;
-  }
-  return false;
-}
-
 inline void bind_stamps(py::module_& module) {
   module.def("stamp_contents", stamp_contents);
   module.def("stamp_addresses", stamp_addresses);
-  module.def("any_own_grad", any_own_grad);
+  module.def("stamp_writes", stamp_writes);
 }
 
 }  // namespace mmopt

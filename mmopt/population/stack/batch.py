@@ -86,7 +86,9 @@ class Batch:
         self._perceptron = Perceptron(first.module, columns) if is_perceptron else None
         self._aliases = Addresses(aliases)
         _keep_freed_memory()
-        self._watch, self._first = Watch(parts), Snapshot(first.parts)
+        # Apart, because every pass writes to the first member's dicts.
+        self._first = Snapshot(first.parts)
+        self._rest = Watch(parts.update(*(member.parts for member in members[1:])))
         self._proven: dict[tuple[Any, ...], list[str]] = {}
         """The kinds of call that have been batched, and the buffers that each writes."""
 
@@ -95,7 +97,8 @@ class Batch:
 
     def is_current(self) -> bool:
         return (
-            self._watch.is_unchanged()
+            self._first.is_unchanged()
+            and self._rest.is_unchanged()
             and self.is_intact()
             and self._aliases.is_unchanged()
             and not any(alias.requires_grad for alias in self._aliases.tensors)

@@ -7,8 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
-from .stamps import Addresses, any_own_grad, own_grad, set_own_grad
+from .stamps import Addresses
+
+_BASE: Any = torch._C.TensorBase
+_own_grad, _set_own_grad = _BASE.grad.__get__, _BASE.grad.__set__
+"""A parameter's gradient, without what a batched pass may have left in its column."""
 
 
 def stacked_like(example: Tensor, count: int) -> Tensor:
@@ -50,10 +55,17 @@ class Column:
         """Whether autograd has to reach each member. True too while that is not known."""
         self.was_asked_for: bool | None = None
         """Whether a backward pass named the members, as `autograd.grad` does; None before any."""
+        self.may_have_gradients, self._has_met_ddp = True, False
+        self._hooks = list(map(_hook_gradient, members)) if self._can_train() else []
         if self.are_parameters:
             for member in members:
                 member.__class__ = StackedParameter
                 vars(member)["column"] = self
+
+    def _can_train(self) -> bool:
+        return self.are_parameters and (
+            self.stacked.is_floating_point() or self.stacked.is_complex()
+        )
 
     def is_intact(self) -> bool:
         self._was_intact = not self.is_dissolved and self._addresses.is_unchanged()
@@ -66,8 +78,15 @@ class Column:
         return is_intact
 
     def has_own_gradients(self) -> bool:
-        with torch._C.DisableTorchFunction():  # asking each member whether it has one is slow
-            return any_own_grad(self.members)
+        if self.may_have_gradients or self._has_met_ddp:  # which sets gradients from C++
+            self.may_have_gradients = any(grad is not None for grad in map(_own_grad, self.members))
+        return self.may_have_gradients
+
+    def clear_gradients(self) -> None:
+        self.stacked.grad = None
+        if self.has_own_gradients():
+            for member in self.members:
+                _set_own_grad(member, None)
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         return list(map(id, tensors)) == list(map(id, self.members)) and self.is_intact()
@@ -86,6 +105,7 @@ class Column:
     def operand(self, reach_members: bool) -> Tensor:
         """The stacked values, joined to the autograd graph."""
         self.trains_alike()
+        self._has_met_ddp |= reach_members
         reach_members |= self.needs_members
         gathers = reach_members or self.was_asked_for is None
         if gathers and self.stacked.requires_grad and torch.is_grad_enabled():
@@ -98,11 +118,11 @@ class Column:
     def joined_gradients(self) -> Tensor | None:
         """The members' own gradients as one tensor, if they are still the rows of one."""
         self.hand_out_gradients()
-        first, row = own_grad(self.members[0]), self.stacked.detach()[0]
+        first, row = _own_grad(self.members[0]), self.stacked.detach()[0]
         if first is None or first.layout is not torch.strided:
             return None
         start, form = first.data_ptr(), (row.dtype, row.shape, row.stride())
-        for index, grad in enumerate(map(own_grad, self.members)):
+        for index, grad in enumerate(map(_own_grad, self.members)):
             if grad is None or grad.layout is not torch.strided or grad.is_neg():
                 return None
             if _placement(grad) != (start + index * row.nbytes, *form):
@@ -118,10 +138,10 @@ class Column:
             return
         self.is_dissolved = True
         self.hand_out_gradients()
+        for hook in self._hooks:
+            hook.remove()
         with torch.inference_mode(False):
-            if self.are_parameters and (
-                self.stacked.is_floating_point() or self.stacked.is_complex()
-            ):
+            if self._can_train():
                 # A graph that was built earlier may yet be differentiated.
                 self.stacked.requires_grad_()
                 self.stacked.register_post_accumulate_grad_hook(partial(_hand_out, self.members))
@@ -138,16 +158,29 @@ def operands(columns: Sequence[Column]) -> list[Tensor]:
     # DDP waits for each member's parameter to get its gradient from autograd.
     reach_members = DistributedDataParallel._active_ddp_module is not None
     found = [column.operand(reach_members) for column in columns]
-    if torch.is_grad_enabled():
-        for index in reversed(range(len(found))):
-            if found[index].requires_grad and found[index].is_leaf:
-                found[index] = _Alarm.apply(columns, found[index], columns[index].members[0])
-                break
+    leaves = [(t.numel(), at) for at, t in enumerate(found) if t.requires_grad and t.is_leaf]
+    if leaves and torch.is_grad_enabled():
+        _, smallest = min(leaves)
+        found[smallest] = _Alarm.apply(columns, found[smallest], columns[smallest].members[0])
     return found
 
 
+def _note_gradient(param: Tensor) -> None:
+    if isinstance(param, StackedParameter) and _own_grad(param) is not None:
+        param.column.may_have_gradients = True
+
+
+def _hook_gradient(param: Tensor) -> RemovableHandle:
+    """So that a step need not ask each member whether a pass of its own has left a gradient."""
+    trains = param.requires_grad
+    hook = param.requires_grad_().register_post_accumulate_grad_hook(_note_gradient)
+    param.requires_grad_(trains)
+    return hook
+
+
 def _has_hooks(param: Tensor) -> bool:
-    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+    """Other than `_note_gradient`."""
+    return bool(param._backward_hooks) or len(param._post_accumulate_grad_hooks) > 1
 
 
 def _hand_out(members: Sequence[Tensor], stacked: Tensor) -> None:
@@ -156,12 +189,13 @@ def _hand_out(members: Sequence[Tensor], stacked: Tensor) -> None:
     stacked.grad = None
     with torch.inference_mode(False), torch.set_grad_enabled(grad.requires_grad):
         for member, row in zip(members, grad.unbind(), strict=True):
-            if (own := own_grad(member)) is None:
-                set_own_grad(member, row.to(member))
+            if (own := _own_grad(member)) is None:
+                _set_own_grad(member, row.to(member))
             elif row.requires_grad or own.is_sparse:
-                set_own_grad(member, row.to(member) + own)
+                _set_own_grad(member, row.to(member) + own)
             else:
                 own.add_(row.to(member))
+            _note_gradient(member)
 
 
 class _Gather(torch.autograd.Function):
@@ -215,18 +249,19 @@ class StackedParameter(nn.Parameter):
         vars(plain).update({key: value for key, value in vars(self).items() if key != "column"})
         return plain.__reduce_ex__(protocol)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(nn.Parameter(self.data, self.requires_grad))
 
     @property
     def grad(self) -> Tensor | None:
         self.column.hand_out_gradients()
-        return own_grad(self)
+        return _own_grad(self)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         self.column.hand_out_gradients()
-        set_own_grad(self, value)
+        _set_own_grad(self, value)
+        _note_gradient(self)
 
     @grad.deleter
     def grad(self) -> None:

@@ -175,7 +175,8 @@ def _contents(value: Any, parts: Parts, is_shared: bool) -> list[Any] | None:
     # Only a class written wholly in Python, without slots, keeps all its state in `__dict__`.
     if is_shared or not hasattr(value, "__dict__") or hasattr(value, "__slots__"):
         return None
-    if type(value) is not types.SimpleNamespace and type(value).__new__ is not object.__new__:
+    kind: Any = type(value)
+    if kind is not types.SimpleNamespace and kind.__new__ is not object.__new__:
         return None
     parts.containers[id(vars(value))] = vars(value)
     return [part for pair in sorted(vars(value).items()) for part in pair]

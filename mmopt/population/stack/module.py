@@ -189,17 +189,13 @@ class Stack(nn.ModuleDict):
         for member in others or members:
             if reason := unlike_behaviour(first, member):
                 # While these two stay as they are, the others do not matter.
-                parts.update(first.parts)
-                parts.update(member.parts)
-                return Refusal(reason, Watch(parts).is_unchanged)
-        for member in members:
-            parts.update(member.parts)
+                return Refusal(reason, Watch(parts.update(first.parts, member.parts)).is_unchanged)
 
         paths = [path for path, tensor in first.tensors.items() if first.paths[id(tensor)] == path]
         found = {path: [member.tensors[path] for member in members] for path in paths}
         common = [found.pop(path) for path in paths if is_common(found[path])]
         if reason := unstackable(found, [tensors[0] for tensors in common]):
-            return Refusal(reason, Watch(parts).is_unchanged)
+            return Refusal(reason, Watch(parts.update(*(m.parts for m in members))).is_unchanged)
         old, self._cache.columns = self._cache.columns, {}
         for path, tensors in found.items():
             column = old.pop(path, None)

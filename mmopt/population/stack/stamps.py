@@ -15,10 +15,6 @@ from ...backend import native
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-own_grad = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
-"""A parameter's gradient, without what a batched pass may have left in its column."""
-set_own_grad = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
-
 
 def _compiled(function: F) -> F:
     return getattr(native.load("cpu")[0], function.__name__, function)
@@ -43,8 +39,9 @@ def stamp_addresses(tensors: tuple[Tensor, ...]) -> object:
 
 
 @_compiled
-def any_own_grad(tensors: tuple[Tensor, ...]) -> bool:
-    return any(grad is not None for grad in map(own_grad, tensors))
+def stamp_writes(containers: tuple[Any, ...]) -> object:
+    """Quicker than `stamp_contents`, but it may differ though they are the same."""
+    return object()
 
 
 class Contents:
@@ -53,9 +50,14 @@ class Contents:
     def __init__(self, containers: Iterable[Any]) -> None:
         self.containers = tuple(containers)
         self._held, self._stamp = contents(self.containers), stamp_contents(self.containers)
+        self._writes: object = None
 
     def is_unchanged(self) -> bool:
-        return self._stamp == stamp_contents(self.containers)
+        if (writes := stamp_writes(self.containers)) != self._writes:
+            if self._stamp != stamp_contents(self.containers):
+                return False
+            self._writes = writes
+        return True
 
 
 class Addresses:

@@ -20,7 +20,7 @@ from ...step.program import Commit
 from ...step.request import Request
 from ...step.stepper import Grads, Stepper, Subject
 from .columns import Column
-from .stamps import Contents, set_own_grad, stamp_contents
+from .stamps import Contents, stamp_contents
 
 _params_of = itemgetter("params")
 
@@ -147,10 +147,7 @@ class StackedSteps:
     def clear_gradients(self, groups: Groups, columns: list[Column]) -> None:
         cover = self._cover_of(groups, columns)
         for column in cover.columns:
-            column.stacked.grad = None
-            if column.has_own_gradients():
-                for member in column.members:
-                    set_own_grad(member, None)
+            column.clear_gradients()
         for param in cover.others:
             param.grad = None
 

@@ -39,9 +39,11 @@ class Parts:
                 self.hooks[id(namespace[key])] = namespace[key]
         return self
 
-    def update(self, other: "Parts") -> None:
-        for kind, found in vars(other).items():
-            getattr(self, kind).update(found)
+    def update(self, *others: "Parts") -> "Parts":
+        for other in others:
+            for kind, found in vars(other).items():
+                getattr(self, kind).update(found)
+        return self
 
 
 class Watch:
