@@ -239,6 +239,16 @@ def test_tensors_that_get_their_first_gradient_late(options):
     assert runs.train(2).check().steps_as_one()
 
 
+def test_the_stack_runs_on_the_average_inside_ema_weights():
+    (stack, ours), (looped, theirs) = Runs(ema_decay=0.9).train(4)
+    batch = vectors()
+    plain = stack(batch)
+    with ours.ema_weights(), theirs.ema_weights():
+        assert_close(stack(batch), in_loop(looped, batch))
+        assert not torch.allclose(stack(batch), plain)
+    assert torch.equal(stack(batch), plain)
+
+
 def test_a_grad_scaler():
     runs = Runs()
     scalers = [torch.amp.GradScaler("cpu", 256.0) for _ in range(2)]

@@ -81,6 +81,9 @@ class Batch:
             for path, tensor in first.tensors.items()
             if not isinstance(tensor, nn.Parameter) and first.paths[id(tensor)] == path
         }
+        self._common_parameters = [
+            tensor for tensor in first.module.parameters() if first.paths[id(tensor)] not in columns
+        ]
         self._common_buffers = self._buffers.keys() - columns.keys()
         is_perceptron = Perceptron.suits(first.module, columns)
         self._perceptron = Perceptron(first.module, columns) if is_perceptron else None
@@ -103,6 +106,12 @@ class Batch:
             and self._aliases.is_unchanged()
             and not any(alias.requires_grad for alias in self._aliases.tensors)
         )
+
+    def clear_gradients(self) -> None:
+        for column in self.columns:
+            column.clear_gradients()
+        for tensor in (*self._common_parameters, *self._aliases.tensors):
+            tensor.grad = None
 
     def run(self, call: Call, signature: tuple[Any, ...]) -> Any:
         """Raises Unbatchable, with nothing changed, where a loop has to do it."""

@@ -111,10 +111,11 @@ class Stack(nn.ModuleDict):
         return list(self._cache.columns.values())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if set_to_none:  # spares handing them out
-            for column in self._cache.columns.values():
-                column.stacked.grad = None
-        super().zero_grad(set_to_none)
+        batch = next(iter(self._cache.verdicts), None)
+        if set_to_none and isinstance(batch, Batch) and batch.is_current():
+            batch.clear_gradients()
+        else:
+            super().zero_grad(set_to_none)
 
     # Dynamo would guard on every attribute of every member, and cannot trace the undoing of a pass.
     @torch._disable_dynamo
