@@ -71,14 +71,17 @@ def through(optimizer_class, **options):
     return rule
 
 
-def blended(values, weights, ratio, divide=True):
+def blended(values, weights, ratios, divide=True):
     counted = [value.abs() < 2.0**64 for value in values]
     total = sum(
         w * torch.where(ok, v, 0) for v, w, ok in zip(values, weights, counted, strict=True)
     )
     weight = sum(w * ok.double() for w, ok in zip(weights, counted, strict=True))
     goal = total / weight if divide else total
-    return [torch.where(weight > 0, (1 - ratio) * v + ratio * goal, v) for v in values]
+    return [
+        torch.where(weight > 0, (1 - ratio) * v + ratio * goal, v) if ratio else v
+        for v, ratio in zip(values, ratios, strict=True)
+    ]
 
 
 class Reference:
@@ -132,15 +135,15 @@ class Reference:
 
     def blend(self, values, ratios, divide=True):
         """`ratios` are by model."""
-        result = dict(values)
+        result, importance = dict(values), self.optimizer.model_weights
         for bucket in self.optimizer.buckets():
             names = [name for name in bucket if name in values and name[0] in ratios]
             if len(names) > 1:
-                weights = [self.optimizer.model_weights[model] for model, _ in names]
-                for name in names:
-                    if ratio := ratios[name[0]]:
-                        mixed = blended([values[name] for name in names], weights, ratio, divide)
-                        result[name] = mixed[names.index(name)]
+                weights, own = (
+                    [each[model] for model, _ in names] for each in (importance, ratios)
+                )
+                mixed = blended([values[name] for name in names], weights, own, divide)
+                result.update(zip(names, mixed, strict=True))
         return result
 
     def sharing_ratios(self, grads):

@@ -64,9 +64,9 @@ FAULTS = {
         HUGE,
     ),
     "triton wrong stride": (
-        "triton_kernels/member.py",
-        "WIDTH + 2 * SPEC.slots",
-        "WIDTH + SPEC.slots",
+        "triton_kernels/tile.py",
+        "0xFFFFFFFF) * SPEC.span",
+        "0xFFFFFFFF) * SPEC.span // 2",
         EDGES,
     ),
     "triton missing barrier": (
@@ -115,7 +115,9 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
     file, right, wrong, test = FAULTS[fault]
     for folder in ("csrc", "mmopt", "triton_kernels", "tests"):
         shutil.copytree(
-            ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__")
+            ROOT / folder,
+            tmp_path / folder,
+            ignore=shutil.ignore_patterns("__pycache__", "triton_kernels"),
         )
     for name in ("Makefile", "CMakeLists.txt", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)

@@ -5,7 +5,16 @@ import warnings
 
 import pytest
 import torch
-from helpers import copies, give_grads, make_params, multi, named, params_of, through_disk
+from helpers import (
+    copies,
+    give_grads,
+    make_params,
+    multi,
+    named,
+    params_of,
+    shapes_for,
+    through_disk,
+)
 from reference import assert_same, snapshot
 
 import mmopt
@@ -59,7 +68,7 @@ def clipped_population(target, **options):
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize("name", mmopt.available())
 def test_every_class_skips_counts_and_saves(name, backend):
-    params = make_params([(4, 3), (5,)])
+    params = make_params(shapes_for(name, [(4, 3), (5,)]))
     optimizer = mmopt.create(name, params, clip_grad_norm=1, backend=backend)
     getattr(optimizer, "train", lambda: None)()
     step(optimizer)
