@@ -17,6 +17,7 @@ CASES = [
     "zero_redundancy",
     "partial_sums_are_refused",
     "population",
+    "codes_in_a_spread_population",
     "accumulation_on_replicas_and_shards",
     "a_spread_population_refuses_dcp",
     "overflow_in_a_window",

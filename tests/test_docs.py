@@ -48,6 +48,8 @@ def test_every_page_with_code_is_run_and_every_link_leads_somewhere():
         "new-rule",
         "stack",
         "muon",
+        "8-bit",
+        "average",
     }
     for page in PAGES:
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -84,6 +86,20 @@ def test_muon(run):
     assert "momentum_buffer" in state[model[0].weight] and "exp_avg" in state[model[3].weight]
     sgd = names["mixed"].param_groups[1]
     assert (sgd["lr"], sgd["weight_decay"]) == (1e-2, 0)
+
+
+def test_8_bit(run):
+    names = run("docs/8-bit.md", model=(model := nn.Linear(64, 64)))
+    model(torch.randn(64)).sum().backward()
+    for optimizer in (names["optimizer"], names["lion"]):
+        optimizer.step()
+        assert optimizer.state[model.weight]["exp_avg"].itemsize == 1
+
+
+def test_average(run):
+    names = run("docs/average.md")
+    average = names["optimizer"].state[names["model"][0].weight]["ema"]
+    assert_same(torch.load("averaged.pt")["0.weight"], average)
 
 
 def test_porting(run):

@@ -346,7 +346,8 @@ class FusedOptimizer(Optimizer):
                 # Under another class's options, unknown state is that class's and no wrapper's.
                 if not loaded >= rule.options.keys():
                     checkpoint.check_no_extras(rule, param, group, entries, label)
-                checkpoint.check_average(saved, entries, label)
+                if old.get("ema_decay") is None:
+                    checkpoint.check_average(saved, entries, label)
                 self.state[param] = self._load_entries(param, group, entries, label)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_leaves
 import mmopt
 from mmopt.plan import codes
 from mmopt.plan.layout import BLOCK, LEAST_CODED
+from mmopt.rules import Slot, rule, sqrt
 
 SIZE = LEAST_CODED
 SHAPES = [(65, 67), (5,)]
@@ -228,6 +229,14 @@ def test_state_takes_little_more_than_two_bytes(dtype):
     assert optimizer.state[small]["exp_avg"].is_floating_point()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_parameter_with_gaps_keeps_wide_state_and_moves(dtype):
+    param = nn.Parameter(torch.zeros(SIZE, 3, dtype=dtype)[:, :2])
+    optimizer = train(mmopt.AdamW8bit([param], 0.5), 1)
+    assert optimizer.state[param]["exp_avg"].dtype == dtype
+    torch.testing.assert_close(param.detach(), -0.5 * param.grad.sign(), rtol=0.01, atol=0)
+
+
 def test_slots_that_hold_weights_stay_wide():
     params = make_params([(SIZE,)], dtype=torch.bfloat16)
     for master_weights, dtype in {False: torch.bfloat16, True: torch.float32}.items():
@@ -263,6 +272,35 @@ def test_rules_that_are_not_fused_are_refused_at_once(name):
         with pytest.raises(ValueError, match="8-bit state needs a fused rule"):
             make()
     assert [group["state_dtype"] for group in inner.param_groups] == [None]
+
+
+def unwary(x, lr=0.1):
+    x.square = 0.9 * x.square + 0.1 * x.grad * x.grad
+    x.param -= lr * x.grad / (sqrt(x.square) + 1e-8)
+
+
+def test_a_rule_of_ones_own_has_to_declare_its_second_moment():
+    def made(slot):
+        kind = type("Own", (mmopt.RuleOptimizer,), {"rule": rule(slot)(unwary)})
+        return kind(params, state_dtype="int8")
+
+    params = make_params(SHAPES)
+    with pytest.raises(ValueError, match=r"divides by \['square'\].*positive=True"):
+        made("square")
+    assert train(made(Slot("square", positive=True))).state[params[0]]["square"].itemsize == 1
+
+
+def test_a_differentiable_step_keeps_wide_state():
+    def slope(kind):
+        torch.manual_seed(0)
+        param, grads = torch.ones(SIZE), torch.randn(2, SIZE, requires_grad=True)
+        optimizer = kind([param], differentiable=True)
+        for grad in grads:
+            param.grad = grad
+            optimizer.step()
+        return torch.autograd.grad(param.sum(), grads)
+
+    assert_same(slope(mmopt.AdamW8bit), slope(mmopt.AdamW))
 
 
 def convolution(layout, device="cpu", dtype=torch.float32):

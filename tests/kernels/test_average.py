@@ -311,3 +311,14 @@ def test_the_members_of_a_stack_and_copies_of_them():
 def test_a_bad_decay_is_refused(decay):
     with pytest.raises((ValueError, TypeError), match="ema_decay must be"):
         mmopt.AdamW(make_params(SHAPES), ema_decay=decay)
+
+
+def test_rows_without_a_sparse_gradient_are_averaged_too():
+    table = nn.Embedding(6, 3, sparse=True)
+    optimizer, history = mmopt.Adagrad(table.parameters(), 0.5, ema_decay=DECAY), []
+    for row in range(3):
+        optimizer.zero_grad()
+        table(torch.tensor([row])).sum().backward()
+        optimizer.step()
+        history.append(weights(optimizer))
+    assert_shows(optimizer, mean_of(history))

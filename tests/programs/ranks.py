@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_map_only
 
 import mmopt
 from mmopt.backend.torch.partition import TorchPartition
+from mmopt.plan import codes
 from mmopt.plan.layout import TILE
 from mmopt.step import exchange, matrices
 from mmopt.step.whole_matrices import Shards
@@ -398,6 +399,32 @@ def population():
         for name, params in mine.items():
             for key, param in named(params):
                 assert_near(param, reference.weights[name, key], (options, name, key))
+
+
+def codes_in_a_spread_population():
+    """Waves cut the tensors, and the last rank lays one of them out unlike the others."""
+    exchange.WAVE_SIZES["cpu"] = 5000
+    options = {**COUPLED, "grad_sync_frequency": 2, "sync_frequency": 3, "ema_decay": 0.8}
+    everyone = {f"m{r}": make_params([(7,), (131, 67), (33, 29, 3, 3)]) for r in range(WORLD)}
+    odd, name = everyone[f"m{WORLD - 1}"][2], f"m{RANK}"
+    odd.data = odd.data.contiguous(memory_format=torch.channels_last)
+    mine, whole = copy.deepcopy(everyone[name]), population_of(everyone, **options)
+    optimizer = population_of(
+        {name: mine}, **options, state_dtype="int8", process_group=dist.group.WORLD
+    )
+    scales = [2 ** (2 * torch.randn(param.shape)) for param in mine]
+    for _ in range(4):
+        give_grads(params_of(whole))
+        for params in everyone.values():
+            torch._foreach_mul_([param.grad for param in params], scales)
+        for param, twin in zip(mine, everyone[name], strict=True):
+            param.grad = twin.grad
+        optimizer.step(), whole.step()
+    for param, twin, scale in list(zip(mine, everyone[name], scales, strict=True))[1:]:
+        coded, exact = optimizer.state[param], whole.state[twin]
+        found = codes.decoded(coded["exp_avg"], coded["exp_avg_ranges"], False) / scale
+        assert (found - exact["exp_avg"] / scale).norm() < 0.1 * found.norm()
+        torch.testing.assert_close(coded["ema"], exact["ema"], rtol=0, atol=ADAM["lr"] / 2)
 
 
 def accumulation_on_replicas_and_shards():

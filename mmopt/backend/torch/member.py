@@ -55,6 +55,7 @@ class Member:
         self.order: Sequence[int] | None = None
         """Of the axes in a piece, if not that of its own memory."""
         self._flat: dict[int, tuple[Tensor, Tensor]] = {}
+        self._unblocked: dict[Slot, tuple[Tensor, Tensor]] = {}
         self._rows: tuple[tuple[Tensor, ...], list[tuple[Tensor, Tensor]]] | None = None
 
     def entry(self, key: str) -> Any:
@@ -70,7 +71,11 @@ class Member:
         return self._flat[key][1]
 
     def of(self, tensor: Tensor, piece: Piece) -> Tensor:
-        return tensor if piece is None else self.flat(tensor)[piece]
+        if piece is not None:
+            return self.flat(tensor)[piece]
+        if self.order is not None and tensor.numel() and tensor.data_ptr() in self._flat:
+            return self.shaped(self.flat(tensor), None)  # an earlier stage's copy is the newer
+        return tensor
 
     def shaped(self, values: Tensor, piece: Piece) -> Tensor:
         """Flat values as `of` would give them."""
@@ -89,7 +94,23 @@ class Member:
             self.entries | dict(zip(keys, slots, strict=True)),
         )
 
+    def _values_and_noise(self, slot: Slot) -> tuple[Tensor, Tensor] | None:
+        """A whole 8-bit slot, flat, until `finish`: if pieces would cut across its blocks."""
+        if tuple(self.axes()) == memory_order(self.param):
+            return None
+        if slot not in self._unblocked:
+            stored, ranges = self.entry(slot.key), self.entries[ranges_key(slot.key)]
+            values = flat(codes.decoded(stored, ranges, slot.positive), self.axes()).float()
+            self._unblocked[slot] = values, torch.zeros_like(values, dtype=torch.int32)
+        return self._unblocked[slot]
+
     def finish(self) -> None:
+        for slot, (values, noise) in self._unblocked.items():
+            stored, own = self.entry(slot.key), memory_order(self.param)
+            in_own_order = flat(unflat(values, stored.shape, self.axes()), own)
+            new, ranges = codes.encode(in_own_order, slot.positive, noise)
+            stored.copy_(unflat(new, stored.shape, own))
+            self.entries[ranges_key(slot.key)].copy_(ranges)
         for tensor, values in self._flat.values():
             if (
                 tensor is not self.grad
@@ -113,6 +134,8 @@ class Member:
         if slot.key not in self.home.storage.coded:
             return self.of(stored, piece).to(self.dtype)
         elements, ranges = self.elements(piece), self.entries[ranges_key(slot.key)]
+        if whole := self._values_and_noise(slot):
+            return self.shaped(whole[0][elements].clone(), piece)
         values = codes.decode(
             self.flat(stored)[elements], ranges[codes.blocks_of(elements)], slot.positive
         )
@@ -136,8 +159,12 @@ class Member:
             put(view, self._rounded(value, view, noise, piece), when)
             return
         elements, ranges = self.elements(piece), self.entries[ranges_key(slot.key)]
-        value = _like(value, self.of(stored, piece))
-        new = codes.encode(value if piece else flat(value, self.axes()), slot.positive, noise)
+        value = _like(value, self.of(self.param, piece))
+        value = value if piece else flat(value, self.axes())
+        if whole := self._values_and_noise(slot):
+            put(whole[0][elements], value, when), put(whole[1][elements], noise, when)
+            return
+        new = codes.encode(value, slot.positive, noise)
         put(self.flat(stored)[elements], new[0], when)
         put(ranges[codes.blocks_of(elements)], new[1], when)
 
