@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "guard/glance.h"
 #include "guard/options.h"
 #include "guard/tensors.h"
 #include "layout.h"
@@ -38,6 +39,7 @@ class Guard {
   explicit Guard(py::handle terms)
       : module_(py::module_::import("mmopt.plan.guard")),
         tensors_(module_.attr("tensors")),
+        glancer_(py::module_::import("mmopt.plan.records")),
         numbers_(table<Number>(terms, "numbers")),
         models_(table<ModelArgs>(terms, "model_args")),
         rows_(table<int64_t>(terms, "rows")),
@@ -74,7 +76,7 @@ class Guard {
       return py::none();
     }
     tensors_.rewind();
-    spans_.clear();
+    visited_.clear(), spans_sum_ = 0;
     for (int64_t i = 0; i < model_count_; ++i) models_[i].has_grad = 0;
 
     int64_t number = 2, source = 0;
@@ -108,13 +110,18 @@ class Guard {
     std::vector<Entry> entries{};
   };
 
-  // What a source was when it was last read.
-  struct Last {
-    int64_t tensor, address, grad, grad_address;
-  };
-
   struct Span {
     int64_t begin, end, source;
+  };
+
+  // What a source was when it was last read.
+  struct Last {
+    int64_t tensor;
+    int64_t glance;                  // at it and its state, if all was well
+    int64_t grad_form, grad_offset;  // the gradient's operand, less its storage's address
+    uint64_t spans_sum;
+    int64_t address, grad, grad_address;
+    std::vector<Span> spans;  // what kernels write
   };
 
   struct Walk {
@@ -173,8 +180,10 @@ class Guard {
     const int64_t address = elements ? array.address() : 0, stride = elements * array.bits / 8;
     set(v.source, column, address | format << kFormatShift, stride);
     if (written && elements) {
-      spans_.push_back(
-          {address, address + stride * std::max<int64_t>(v.source.slices, 1), v.index});
+      const Span span{address, address + stride * std::max<int64_t>(v.source.slices, 1), v.index};
+      Fingerprint print{uint64_t(span.begin) * 31 + span.end};
+      print.add(span.source);
+      last_[v.index].spans.push_back(span), last_[v.index].spans_sum += print.value;
     }
   }
 
@@ -201,6 +210,70 @@ class Guard {
       if (!(source.visits & walk.wants)) return;
       trainable = tensors_.requires_grad(tensor);
     }
+    const int64_t glance = has_grad ? glance_at(tensor, source, walk) : 0;
+    if (!is_as_it_was(index, glance, grad) && !look_closely(tensor, index, grad, trainable, walk))
+      return;
+    last_[index].glance = glance;
+    visited_.push_back(index), spans_sum_ += last_[index].spans_sum;
+    if (has_grad && walk.wants & Wants::kWritesGrad) mark_written(grad, walk);
+    const bool stepped = has_grad && walk.wants & Wants::kRule;
+    const bool moved = stepped || source.visits & walk.wants & (Wants::kSync | Wants::kSlow);
+    if (moved && trainable && walk.moves) mark_written(tensor, walk);
+  }
+
+  py::object entries_of(py::handle tensor, const Walk& walk) {
+    // A tensor's hash is its address, and asking it would run Python.
+    PyObject* found = _PyDict_GetItem_KnownHash(walk.state.ptr(), tensor.ptr(), identity(tensor));
+    if (!found && PyErr_Occurred()) throw py::error_already_set();
+    const py::handle entries = found && PyDict_Check(found) ? found : empty_.ptr();
+    tensors_.pass(entries.ptr(), reinterpret_cast<PyDictObject*>(entries.ptr())->ma_keys);
+    return borrowed(entries);
+  }
+
+  // A fingerprint of all that a row depends on but the gradient; 0 if that takes a closer look.
+  int64_t glance_at(py::handle tensor, const SourceRow& source, Walk& walk) {
+    if (source.kind < 0 || walk.wants & Wants::kWritesGrad || !tensors_.is_plain(tensor)) return 0;
+    Fingerprint print{uint64_t(source.state_print) + (source.kind << 8 | walk.wants)};
+    const auto add = [&](py::handle each) {
+      const Glancer::Glance glance = glancer_.at(each, tensors_);
+      print.add(glance.form), print.add(glance.data);
+      return glance.form != 0;
+    };
+    if (!add(tensor)) return 0;
+    const py::object entries = entries_of(tensor, walk);
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(entries.ptr(), &at, &key, &value);) {
+      if (!PyUnicode_CheckExact(key)) return 0;
+      print.add(py::hash(key));
+      if (PyLong_CheckExact(value)) continue;
+      if (!tensors_.is_exact(value) || !add(value)) return 0;
+      walk.held.append(value);
+    }
+    return print.nonzero();
+  }
+
+  // If so the row stands, and needs only the address of this step's gradient.
+  bool is_as_it_was(int64_t index, int64_t glance, py::handle grad) {
+    const Last& last = last_[index];
+    if (!glance || glance != last.glance || !last.grad_form || !tensors_.is_exact(grad))
+      return false;
+    const Glancer::Glance now = glancer_.at(grad, tensors_);
+    if (now.form != last.grad_form || !now.data) return false;
+    const SourceRow& source = sources_[index];
+    const int64_t operand = now.data + last.grad_offset;
+    const int64_t itemsize = operand >> kFormatShift == Format::kFloat32 ? 4 : 2;
+    for_each_row(source, [&](int64_t* cells, int64_t slice) {
+      row(cells).grad = operand + slice * row(cells).numel * itemsize;
+    });
+    return true;
+  }
+
+  // Asks torch, checks, and writes the row. True if kernels are to take it.
+  bool look_closely(py::handle tensor, int64_t index, py::handle grad, bool trainable, Walk& walk) {
+    SourceRow& source = sources_[index];
+    Last& last = last_[index];
+    last.glance = last.grad_form = last.spans_sum = 0, last.spans.clear();
+    const bool has_grad = !grad.is_none();
     const bool only_new = !has_grad && !(source.visits & walk.wants & ~Wants::kNew);
     source.visits &= ~Wants::kNew;
 
@@ -211,24 +284,22 @@ class Guard {
     note_shape(v, plain);
     if (source.kind < 0) {
       if (trainable || was_placed) walk.unplaced.append(index);
-      return;
+      return false;
     }
-    if (only_new) return;
+    if (only_new) return false;
     if (!has_grad) set(source, kGrad, trainable ? NoGrad::kTrainable : NoGrad::kFrozen);
     v.fused = kinds_[source.kind].fused;
     if (!plain || (has_grad && !read_grad(v, grad, walk)) || !read_param(v, local, walk)) {
-      return walk.doubtful.append(index);
+      walk.doubtful.append(index);
+      return false;
     }
     if (!read_state(v, has_grad, trainable, walk)) {
       const bool is_first =
           v.has_no_state && has_grad && walk.wants & Wants::kRule && !source.slices;
-      return (is_first ? walk.stateless : walk.doubtful).append(index);
+      (is_first ? walk.stateless : walk.doubtful).append(index);
+      return false;
     }
-    if (!v.fused) return;
-    if (has_grad && walk.wants & Wants::kWritesGrad) mark_written(grad, walk);
-    const bool stepped = has_grad && walk.wants & Wants::kRule;
-    const bool moved = stepped || source.visits & walk.wants & (Wants::kSync | Wants::kSlow);
-    if (moved && trainable && walk.moves) mark_written(tensor, walk);
+    return v.fused;
   }
 
   // A tensor that is no longer what the plan took it for has to be placed again.
@@ -277,7 +348,13 @@ class Guard {
     if (!v.fused) return view.dtype() == v.layout.dtype();
     const int64_t format = format_of(view);
     if (format < 0 || tensors_.is_negated(local)) return false;
-    if (view.dtype() != v.layout.dtype()) walk.seen |= Seen::kMixedGrad;
+    if (view.dtype() != v.layout.dtype()) {
+      walk.seen |= Seen::kMixedGrad;
+    } else if (tensors_.is_exact(grad) && !(walk.wants & Wants::kWritesGrad)) {
+      const Glancer::Glance glance = glancer_.at(grad, tensors_);
+      last.grad_form = glance.form,
+      last.grad_offset = (address | format << kFormatShift) - glance.data;
+    }
     bind(v, kGrad, view, format, v.numel, walk.wants & Wants::kWritesGrad);
     return true;
   }
@@ -285,12 +362,7 @@ class Guard {
   bool read_state(Visit& v, bool has_grad, bool trainable, Walk& walk) {
     const int read = walk.wants & (has_grad ? ~0 : ~Wants::kRule);
     if (!(read & (Wants::kRule | Wants::kMaster | Wants::kAverage | Wants::kSlow))) return true;
-    // A tensor's hash is its address, and asking it would run Python.
-    PyObject* found =
-        _PyDict_GetItem_KnownHash(walk.state.ptr(), v.tensor.ptr(), identity(v.tensor));
-    if (PyErr_Occurred()) throw py::error_already_set();
-    const py::object entries = found && PyDict_Check(found) ? borrowed(found) : borrowed(empty_);
-    tensors_.pass(entries.ptr(), reinterpret_cast<PyDictObject*>(entries.ptr())->ma_keys);
+    const py::object entries = entries_of(v.tensor, walk);
     Fingerprint print;
     print.add(PyDict_GET_SIZE(entries.ptr()));
     v.has_no_state = !PyDict_GET_SIZE(entries.ptr());
@@ -338,26 +410,24 @@ class Guard {
 
   // The sources that share memory which kernels would write. Sorted only when something has moved.
   py::list overlapping() {
-    uint64_t sum = 0;
-    for (const Span& span : spans_) {
-      Fingerprint print{uint64_t(span.begin) * 31 + span.end};
-      print.add(span.source);
-      sum += print.value;
-    }
     py::list found;
-    if (sum == apart_) return found;
-    std::sort(spans_.begin(), spans_.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+    if (spans_sum_ == apart_) return found;
+    std::vector<Span> spans;
+    for (const int64_t i : visited_)
+      spans.insert(spans.end(), last_[i].spans.begin(), last_[i].spans.end());
+    std::sort(spans.begin(), spans.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
     Span furthest{};
-    for (const Span& span : spans_) {
+    for (const Span& span : spans) {
       if (span.begin < furthest.end) found.append(span.source), found.append(furthest.source);
       if (span.end > furthest.end) furthest = span;
     }
-    if (found.empty()) apart_ = sum;
+    if (found.empty()) apart_ = spans_sum_;
     return found;
   }
 
   const py::object module_;
   TensorReader tensors_;
+  const Glancer glancer_;
   Number* const numbers_;
   ModelArgs* const models_;
   int64_t* const rows_;
@@ -369,9 +439,9 @@ class Guard {
   std::vector<Last> last_;
   std::vector<OptionReader> readers_;
   std::vector<Kind> kinds_;
-  std::vector<Span> spans_;
+  std::vector<int64_t> visited_;
   int64_t switches_ = 0;
-  uint64_t apart_ = 0;
+  uint64_t spans_sum_ = 0, apart_ = 0;
   const py::object params_ = interned("params");
   const py::dict empty_;
 };

@@ -56,7 +56,19 @@ class TensorReader {
   }
 
   void rewind() { trail_.rewind(); }
-  void pass(const void* object, const void* body) { trail_.pass(object, body); }
+
+  void pass(const void* object, const void* body, const void* storage = nullptr) {
+    trail_.pass(object, body, storage);
+  }
+
+  // Whether it is a tensor that overrides no operator.
+  bool is_plain(py::handle tensor) {
+    return is_exact(tensor) || is_plain_subclass(type_of(tensor));
+  }
+
+  bool is_exact(py::handle tensor) const {
+    return type_of(tensor).is(tensor_type_) || type_of(tensor).is(parameter_type_);
+  }
 
   bool is_sharded(py::handle tensor) const { return type_of(tensor).is(sharded_type_); }
 
@@ -74,12 +86,12 @@ class TensorReader {
   // Of a local tensor. False for what has no plain memory: sparse and meta tensors, subclasses that
   // override operators, other objects.
   bool describe(py::handle tensor, dlpack::Tensor& out) {
-    if (!is_exact(tensor) && !is_plain_subclass(type_of(tensor))) return false;
+    if (!is_plain(tensor)) return false;
     if (api_->describe(tensor.ptr(), &out) != 0) {
       PyErr_Clear();
       return false;
     }
-    trail_.pass(tensor.ptr(), out.shape);  // the shape lies inside torch's record of the tensor
+    pass(tensor.ptr(), out.shape);  // the shape lies inside torch's record of the tensor
     return true;
   }
 
@@ -109,10 +121,6 @@ class TensorReader {
 
   static py::object call(py::handle method, py::handle tensor) {
     return owned(PyObject_CallOneArg(method.ptr(), tensor.ptr()));
-  }
-
-  bool is_exact(py::handle tensor) const {
-    return type_of(tensor).is(tensor_type_) || type_of(tensor).is(parameter_type_);
   }
 
   bool is_plain_subclass(py::handle type) {
