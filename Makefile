@@ -69,8 +69,8 @@ test-slow: $(READY)
 	$(PYTEST) -m slow
 
 bench: $(READY)
-	$(PYTEST) bench -q --benchmark-columns=median --benchmark-quiet $(ARGS)
+	$(PYTEST) bench -q $(ARGS)
 
-# For a machine with a GPU, torch, pytest-benchmark and the build tools, but perhaps no network.
+# For a machine with a GPU, torch, pytest and the build tools, but perhaps no network.
 gpu-check:
 	$(if $(wildcard $(PYTHON)),$(PYTHON),python3) tests/gpu_check.py $(PARTS) $(OUT:%=--out %)

@@ -1,5 +1,6 @@
-"""Run under torchrun by test_two_ranks.py. Rank 0 prints a line for each result."""
+"""Run under torchrun by test_two_ranks.py. Rank 0 prints a line of JSON for each result."""
 
+import json
 import os
 import resource
 import warnings
@@ -9,6 +10,7 @@ import peers
 import torch
 import torch.distributed as dist
 from tensors import DEVICE
+from timing import assert_backend
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -16,9 +18,20 @@ import mmopt
 from mmopt.cli.stopwatch import seconds
 
 
-def say(line):
+def say(result):
+    """A line for below the table, or the arguments of `record`."""
     if dist.get_rank() == 0:
-        print(f"result: {line}", flush=True)
+        print(f"result: {json.dumps(result)}", flush=True)
+
+
+def together(steps, prepare, rounds=15):
+    times = {name: [] for name in steps}
+    for _ in range(1 + rounds):
+        prepare()
+        for name, step in steps.items():
+            dist.barrier()
+            times[name].append(seconds(step))
+    return {name: own[1:] for name, own in times.items()}
 
 
 def stack(width, layers):
@@ -29,26 +42,36 @@ def stack(width, layers):
 def fsdp_step(name, width, layers, target):
     models = [fully_shard(stack(width, layers)) for _ in range(2)]
     ours, theirs = (list(model.parameters()) for model in models)
-    steps = (
-        mmopt.AdamW(ours, clip_grad_norm=1.0).step,
-        peers.clipped(torch.optim.AdamW(theirs, fused=True), theirs, 1.0),
-    )
-    times = []
-    for _ in range(10):
-        times.append([])
+    steps = {
+        "mmopt": (optimizer := mmopt.AdamW(ours, clip_grad_norm=1.0)).step,
+        "torch fused": peers.clipped(torch.optim.AdamW(theirs, fused=True), theirs, 1.0),
+    }
+
+    def fresh_gradients():
         for a, b in zip(ours, theirs, strict=True):
             a.grad = torch.empty_like(a)
             a.grad.to_local().uniform_(-1, 1)
             b.grad = a.grad.clone()
-        for step in steps:
-            dist.barrier()
-            times[-1].append(seconds(step))
+
+    times = together(steps, fresh_gradients, 9)
     torch.testing.assert_close(ours[0].to_local(), theirs[0].to_local(), rtol=0, atol=1e-4)
-    fused, stock = (median(column) for column in zip(*times[1:], strict=True))
-    say(
-        f"FSDP2 clip + AdamW, {name}: {fused * 1e3:.2f} ms; "
-        f"torch {stock * 1e3:.2f} ms ({stock / fused:.2f}x, target {target}x)"
-    )
+    assert_backend(optimizer)
+    say({"times": times, "targets": (target, target), "suffix": f"[FSDP2, {name}]"})
+
+
+def sharing_update(name, width, layers):
+    """Against the least it could cost: an all-reduce of its bytes, and a step with no peers."""
+    model, alone = stack(width, layers), stack(width, layers)
+    ours = population(model, clip_grad_norm=1.0, sync_ratio=0)
+    for param in alone.parameters():
+        param.grad = torch.rand_like(param)
+    local = mmopt.AdamW(alone.parameters(), weight_decay=0, clip_grad_norm=1.0)
+    flat = torch.zeros(sum(param.numel() for param in model.parameters()), device=DEVICE)
+    steps = {"mmopt": ours.step, "all-reduce + step": lambda: (dist.all_reduce(flat), local.step())}
+    times = together(steps, lambda: None)
+    assert len(ours.buckets()) == 2 * layers
+    assert_backend(ours)
+    say({"times": times, "targets": (0.83, 0.83), "suffix": f"[sharing, {name}]"})
 
 
 def peak_bytes():
@@ -119,6 +142,8 @@ for layers in (16, 128):
 bytes_sent("sharing with clipping", clip_grad_norm=1.0)
 bytes_sent("sharing without clipping")
 bytes_sent("sync every 10, no sharing", sharing_ratio=0, sync_frequency=10)
+sharing_update("25M", 1024, 24)
+sharing_update("2M in 240 tensors", 128, 120)
 fsdp_step("large shards", 2048, 24, 1.35)
 fsdp_step("300 small shards", 32, 150, 5)
 dist.barrier()

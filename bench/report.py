@@ -1,34 +1,55 @@
 """The table, the JSON file and the chart. `python report.py RESULTS.json` makes them again."""
 
+import importlib
 import json
 import platform
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
-import cpuinfo
 import torch
 from matplotlib.figure import Figure
 
 import mmopt
 
-HEADLINES = {
+RUNS = {
+    "run_of_a_stack": "50 small MLPs as a Stack",
+    "run_in_8_bits[bfloat16]": "13M parameters in bfloat16, 8-bit state",
+    "run_in_8_bits[float32]": "13M parameters in float32, 8-bit state",
+    "run_with_muon": "A small GPT with Muon",
+}
+STEPS = {
     "population[four_models-sync]": "4 x 40M parameters: clip, share, AdamW, sync",
     "population[small_mlps-sync]": "24 small MLPs: clip, share, AdamW, sync",
-    "clip_and_adamw[gpt2_small]": "GPT-2 small: clip, AdamW",
     "clip_and_adamw[300_small]": "300 small tensors: clip, AdamW",
+    "clip_and_adamw[gpt2_small]": "GPT-2 small: clip, AdamW",
     "adamw_alone[gpt2_small]": "GPT-2 small: AdamW alone",
-    "bfloat16[torch bfloat16]": "GPT-2 small in bfloat16: clip, AdamW",
-    "rule[large-RAdam]": "29M parameters: RAdam",
-    "rule[large-Lamb]": "29M parameters: Lamb",
 }
+HEADER = [
+    "benchmark",
+    "ms",
+    "host us",
+    "GB/s",
+    "of ceiling",
+    "against",
+    "ratio",
+    "quartiles",
+    "target",
+    "others",
+    "MiB",
+]
+
+
+def _device():
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    name = importlib.import_module("cpuinfo").get_cpu_info()["brand_raw"]
+    return f"{name}, {torch.get_num_threads()} threads"
 
 
 def machine():
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     return {
-        "device": gpu
-        or f"{cpuinfo.get_cpu_info()['brand_raw']}, {torch.get_num_threads()} threads",
+        "device": _device(),
         "python": platform.python_version(),
         "backends": mmopt.backends(),
         **{package: version(package) for package in ("mmopt", "torch")},
@@ -39,11 +60,8 @@ def _cells(row):
     def shown(key, pattern, scale=1):
         return pattern.format(row[key] * scale) if row.get(key) else ""
 
-    verdict = "" if not row["target"] else "" if row["ratio"] >= row["target"] else " MISSED"
-    eager = min(
-        (s for name, s in row["peers"].items() if "compile" not in name and "graph" not in name),
-        default=0,
-    )
+    missed = row["target"] and row["ratio"] < row["target"]
+    others = {name: ratio for name, ratio in row["ratios"].items() if name != row["against"]}
     return [
         row["name"],
         shown("seconds", "{:.2f}", 1e3),
@@ -52,51 +70,41 @@ def _cells(row):
         shown("gb_per_s", "{:.0%}", 1 / row.get("ceiling", 1)),
         row["against"],
         shown("ratio", "{:.2f}x"),
-        shown("target", "{:g}x") + verdict,
-        f"{eager / row['seconds']:.2f}x"
-        if "compile" in row["against"] or "graph" in row["against"]
-        else "",
+        "{:.2f}-{:.2f}".format(*row["spread"]),
+        shown("target", "{:g}x") + (" MISSED" if missed else ""),
+        ", ".join(f"{name} {others[name]:.2f}x" for name in sorted(others, key=others.get)[:2]),
+        ", ".join(f"{name} {peak / 2**20:.1f}" for name, peak in row.get("peaks", {}).items()),
     ]
 
 
 def table(rows):
-    header = [
-        "benchmark",
-        "ms",
-        "host us",
-        "GB/s",
-        "of ceiling",
-        "against",
-        "ratio",
-        "target",
-        "against eager",
-    ]
-    lines = [header, *map(_cells, rows)]
+    lines = [HEADER, *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
-        for line in lines
-    )
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def chart(rows, device, path):
-    shown = [row for name in HEADLINES for row in rows if row["name"] == name] or rows[:20]
-    figure = Figure(figsize=(9, 1.2 + 0.42 * len(shown)), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh(
-        [HEADLINES.get(r["name"], r["name"]) for r in shown],
-        [r["ratio"] for r in shown],
-        color="#2a6f97",
-    )
-    axes.bar_label(bars, [f"{row['ratio']:.1f}x {row['against']}" for row in shown], padding=4)
-    axes.axvline(1, color="gray", linewidth=1)
-    axes.set(
-        xlim=(0, 1.5 * max(row["ratio"] for row in shown)),
-        xlabel="speed against the fastest peer",
-        title=device,
-    )
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
+    """Ratios over the fastest peer, compiled ones included."""
+    by_name = {row["name"]: row for row in rows}
+    panels = {
+        title: {label: by_name[name] for name, label in labels.items() if name in by_name}
+        for title, labels in (("A whole training step", RUNS), ("The optimizer's step", STEPS))
+    }
+    panels = {title: shown for title, shown in panels.items() if shown}
+    panels = panels or {"": dict(list(by_name.items())[:20])}
+    sizes = list(map(len, panels.values()))
+    figure = Figure(figsize=(9, 1.6 + 0.42 * sum(sizes)), layout="constrained")
+    grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=sizes)
+    for (axes,), (title, shown) in zip(grid, panels.items(), strict=True):
+        bars = axes.barh(list(shown), [row["ratio"] for row in shown.values()], color="#2a6f97")
+        labels = [f"{row['ratio']:.1f}x {row['against']}" for row in shown.values()]
+        axes.bar_label(bars, labels, padding=4)
+        axes.axvline(1, color="gray", linewidth=1)
+        axes.set_title(title, loc="left")
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    most = max(row["ratio"] for shown in panels.values() for row in shown.values())
+    axes.set(xlim=(0, 1.4 * most), xlabel=f"speed over the fastest peer\n{device}")
     figure.savefig(path, dpi=110)
 
 

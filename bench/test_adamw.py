@@ -1,18 +1,21 @@
 """AdamW, for one model and for several."""
 
+import re
 import warnings
+from functools import partial
 
 import peers
 import pytest
 import torch
 from tensors import DEVICE, Field
 from timing import Entrant
-from workloads import POPULATIONS, SINGLE
+from workloads import BUCKETS, POPULATIONS, SINGLE
 
 import mmopt
 from mmopt.cli.stock import StockStep
 
 LARGE, SMALL = (1.35, 1.25), (10, 5)
+BASE_MODEL = re.compile(r"^(bert|roberta|transformer)\.")
 ON_GPU = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 
@@ -20,9 +23,7 @@ def population(field, models, by_role=False, **options):
     """The optimizer, each model's parameters, and the buckets' parameters."""
     params = iter(field.params)
     named = {str(i): [(name, next(params)) for name in shapes] for i, shapes in enumerate(models)}
-    match = (
-        "role" if by_role else lambda model, name, param: name.removeprefix("ro")
-    )  # the base prefix
+    match = "role" if by_role else lambda model, name, param: BASE_MODEL.sub("", name)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         optimizer = mmopt.MultiModelOptimizer(
@@ -51,6 +52,7 @@ def test_population(race, pytestconfig, name, sync):
     optimizer, models, buckets = population(
         field, POPULATIONS[name], "role" in name, sync_ratio=ratio, sync_frequency=1
     )
+    assert len(buckets) == BUCKETS[name]
     work = models, buckets, 1.0, 0.2, ratio
     entrants = {
         "mmopt": Entrant(optimizer.step, field),
@@ -77,7 +79,7 @@ def adamw_race(config, name, clip):
     for path, options in peers.PATHS.items():
         theirs = torch.optim.AdamW(groups(), peers.LR, weight_decay=0, **options)
         entrants[path] = Entrant(peers.clipped(theirs, field.params, clip), field)
-    often = name == "one_huge" or (name == "gpt2_small" and clip)
+    often = name in ("gpt2_small", "300_small")
     return entrants | peers.accelerated(
         config, often, field, [field.params], [], clip, 0, 0
     ), optimizer
@@ -108,7 +110,8 @@ def test_adamw_alone(race, pytestconfig, name):
 @pytest.mark.parametrize("name", ["gpt2_small", "300_small"])
 def test_clip_grad_norm(race, name, max_norm):
     field = Field(list(SINGLE[name].values()))
-    entrants = {"mmopt": Entrant(lambda: mmopt.clip_grad_norm_(field.params, max_norm), field)}
+    ours = partial(mmopt.clip_grad_norm_, field.params, max_norm, backend=DEVICE)
+    entrants = {"mmopt": Entrant(ours, field)}
     for path, foreach in (("torch default", None), ("torch foreach", True)):
         entrants[path] = Entrant(
             lambda f=foreach: torch.nn.utils.clip_grad_norm_(field.params, max_norm, foreach=f),
@@ -125,6 +128,7 @@ def test_torch_backend(race, name):
         {"mmopt": Entrant(ours.step, field), "torch default": Entrant(theirs.step, field)},
         28,
         (None if name == "300_small" else 2, None),
+        backend="torch",
     )
 
 
@@ -138,4 +142,4 @@ def test_triton_against_cuda(race, name):
     entrants = {
         backend: Entrant(optimizer.step, field) for backend, optimizer in optimizers.items()
     }
-    race(entrants, 32, (None, 0.9), optimizer=optimizers["triton"])
+    race(entrants, 32, (None, 0.9), optimizer=optimizers["triton"], backend="triton")

@@ -33,7 +33,7 @@ def test_bfloat16(race, peer):
     theirs = Field(shapes) if peer == "torch float32" else field
     optimizer = mmopt.AdamW(field.params, **OPTIONS, clip_grad_norm=1e4)
     step = peers.clipped(peer_for(peer, theirs.params), theirs.params, 1e4)
-    target = 1.25 if peer == "torch bfloat16" else 2
+    target = {"torch float32": 2.3, "torch bfloat16": 1.25}.get(peer, 2)
     entrants = {"mmopt": Entrant(optimizer.step, field), peer: Entrant(step, theirs)}
     race(entrants, 16, (target, target), optimizer=optimizer, tolerance=0.05)
 

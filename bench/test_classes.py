@@ -82,7 +82,8 @@ def test_rule(race, note, size, name):
     theirs = originals(name, field.params, options)
     entrants = {label: Entrant(o.step, field) for label, o in {"mmopt": ours, **theirs}.items()}
     if name == "Lookahead" or ours.rule.whole:
-        race(entrants, targets=(1, 1), tolerance=0.05)
+        backend = DEVICE if name == "Lookahead" else "torch"
+        race(entrants, targets=(1, 1), backend=backend, tolerance=0.05)
         return
     entrants["mmopt AdamW"] = Entrant(mmopt.AdamW(field.params).step, field, checked=False)
     targets = (1, 1) if name == "SGD" else (4, 2.5 if name in ("RAdam", "Lamb") else 4)
@@ -90,6 +91,6 @@ def test_rule(race, note, size, name):
     if ours.rule.formula.__module__ in (classic.__name__, recent.__name__):
         share, targets = 0.9, (8, 8) if size == "small" else (1, 1)
     row = race(entrants, bytes_moved(ours), targets, tolerance=0.05)
-    row["of_adamw"] = bytes_moved(ours) / row["seconds"] / (28 / row["peers"]["mmopt AdamW"])
+    row["of_adamw"] = bytes_moved(ours) / 28 * row["ratios"]["mmopt AdamW"]
     if size == "large" and row["of_adamw"] < share:
         note(f"{name} on {DEVICE} reaches {row['of_adamw']:.0%} of AdamW's GB/s, not {share:.0%}")

@@ -4,22 +4,19 @@ import gc
 from statistics import median
 
 import pytest
-import torch
 from tensors import Field
 from test_adamw import population
-from timing import host_and_stages, stage_lanes
+from timing import assert_backend, host_seconds, peak_bytes, plan_of
 from workloads import POPULATIONS, mlp, numbered
 
 from mmopt.cli.stopwatch import seconds
 
 
 def table_bytes(optimizer):
-    arrays = [
-        array for stages in stage_lanes(optimizer) for array in stages._tables.arrays.values()
-    ]
-    return sum(
-        {a.untyped_storage().data_ptr(): a.untyped_storage().nbytes() for a in arrays}.values()
-    )
+    plan = plan_of(optimizer)
+    spaces = [space for program in plan.programs.values() for space in program.workspaces.values()]
+    tables = [table for space in spaces for table in space.tables]
+    return plan.args.rows.nbytes + plan.sources.nbytes + sum(table.nbytes for table in tables)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +31,8 @@ def test_growth(note, models, tensors):
     gc.collect()
     planning = seconds(optimizer.step)
     step = median(seconds(optimizer.step) for _ in range(25))
-    host = host_and_stages(optimizer)[0] * 1e6
+    host = host_seconds(optimizer) * 1e6
+    assert_backend(optimizer)
     assert optimizer.state[field.params[-1]]["step"] > 25
     note(
         f"{models} x {tensors} tensors: host {host:.0f} us (target {40 + count / 2:.0f}); "
@@ -50,12 +48,7 @@ def test_memory_beyond_the_moments(note):
     field.reset_weights()
     field.fresh_gradients(0)
     (optimizer := population(field, models, sync_frequency=1)[0]).step()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        optimizer.step()
-    passing = sum(
-        max(0, e.self_cpu_memory_usage) + max(0, e.self_device_memory_usage)
-        for e in profile.events()
-    )
+    passing = peak_bytes(optimizer.step)
     share = (table_bytes(optimizer) + passing) / (4 * field.elements)
     assert share > 0
     note(f"four_models: tables and temporaries are {share:.3%} of the parameters (target: 1%)")

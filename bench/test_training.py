@@ -1,65 +1,107 @@
-"""Whole training steps: forward, backward and optimizer."""
+"""What a whole run gains: the time and peak memory of forward, backward and optimizer together."""
 
 import copy
-from statistics import median
+from functools import partial
 
+import peers
 import pytest
+import test_stack
 import torch
 from tensors import DEVICE
-from torch import nn
+from timing import assert_backend, in_turn, peak_bytes
 
 import mmopt
 from mmopt.cli import tiny_gpt
-from mmopt.cli.stock import StockStep
-from mmopt.cli.stopwatch import seconds
+
+CLIP = 1.0
 
 
-def transformer():
-    """57M parameters, on 4 rows of 48 tokens."""
-    batch = torch.randint(tiny_gpt.VOCABULARY, (4, tiny_gpt.CONTEXT + 1), device=DEVICE)
-    return [tiny_gpt.TinyGPT(768, 8, 12)], lambda model: tiny_gpt.loss_on(model, batch), 5
+def race_runs(record, makers, rounds, against=None, tolerance=0.05):
+    """Each maker builds its own models and optimizer, and returns a step that returns the loss."""
+    steps, gains, peaks = {}, {}, {}
+
+    def start(name):
+        steps[name] = step = makers[name]()
+        losses = [step().item() for _ in range(3)]
+        gains[name] = losses[0] - losses[-1]
+
+    for name in makers:
+        if "compile" in name:  # the compiler's own tensors are no part of a step
+            start(name)
+        else:
+            peaks[name] = peak_bytes(partial(start, name))
+    assert gains["mmopt"] > 0
+    assert gains == pytest.approx(dict.fromkeys(gains, gains["mmopt"]), rel=tolerance)
+    record(in_turn(steps, rounds, warm=rounds > 10), against=against, peaks=peaks)
 
 
-def small_mlps():
-    inputs = torch.randn(64, 32, device=DEVICE)
-    model = nn.Sequential(
-        nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)
+def compiles(config):
+    return config.getoption("--compile") != "none"
+
+
+def test_run_of_a_stack(record, pytestconfig):
+    torch.manual_seed(0)
+    models, inputs, targets = zip(
+        *(test_stack.mlp((12, 48, 48, 3), 32) for _ in range(50)), strict=True
     )
-    return (
-        [copy.deepcopy(model) for _ in range(24)],
-        lambda model: model(inputs).square().mean(),
-        31,
-    )
+    models, batch = [m.to(DEVICE) for m in models], (inputs[0].to(DEVICE), targets[0].to(DEVICE))
+    ways = {"mmopt": test_stack.stacked, **{n: test_stack.ENTRANTS[n] for n in ("loop", "vmap")}}
+    if compiles(pytestconfig):
+        ways["compiled vmap"] = partial(test_stack.vmapped, compiled=True)
+    makers = {
+        name: lambda way=way: way(copy.deepcopy(models), *batch) for name, way in ways.items()
+    }
+    race_runs(record, makers, 31, tolerance=0.01)
 
 
-@pytest.mark.parametrize("workload", [transformer, small_mlps])
-def test_training_step(note, workload):
-    ours, loss_of, rounds = workload()
-    theirs = copy.deepcopy(ours := [model.to(DEVICE) for model in ours])
-    lists = [list(model.parameters()) for model in theirs]
-    steps = (
-        mmopt.MultiModelOptimizer(
-            dict(zip(map(str, range(99)), ours, strict=False)),
-            1e-4,
-            clip_grad_norm=1.0,
-            sync_frequency=1,
-        ).step,
-        StockStep(lists, list(zip(*lists, strict=True)), 1.0, 0.2, 0.1, lr=1e-4).step,
-    )
+def language_model(start, rows):
+    """Returns a maker of runs, given the weights' dtype and a function from model to update."""
+    batch = tiny_gpt.sample(tiny_gpt.load_text()["train"], rows).to(DEVICE)
 
-    def train(models, step):
-        for model in models:
+    def make(dtype, update_for, autocast=False):
+        model = copy.deepcopy(start).to(DEVICE, dtype)
+        update = update_for(model)
+
+        def step():
             model.zero_grad()
-            loss_of(model).backward()
-        step()
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+                loss = tiny_gpt.loss_on(model, batch)
+            loss.backward()
+            update()
+            return loss
 
-    times = [
-        [seconds(lambda m=m, s=s: train(m, s)) for m, s in zip((ours, theirs), steps, strict=True)]
-        for _ in range(1 + rounds)
-    ]
-    assert loss_of(ours[0]).item() == pytest.approx(loss_of(theirs[0]).item(), rel=1e-2)
-    fused, stock = (median(column) for column in zip(*times[1:], strict=True))
-    note(
-        f"whole training step, {workload.__name__}: {fused * 1e3:.1f} ms; "
-        f"stock {stock * 1e3:.1f} ms ({stock / fused:.2f}x)"
-    )
+        return step
+
+    return make
+
+
+def checked(optimizer, *backends):
+    def update():
+        optimizer.step()
+        assert_backend(optimizer, *backends)
+
+    return update
+
+
+def torch_adamw(model, compiled=False):
+    params = list(model.parameters())
+    optimizer = torch.optim.AdamW(params, 1e-4, **{"foreach" if compiled else "fused": True})
+    update = peers.clipped(optimizer, params, CLIP)
+    return torch.compile(update) if compiled else update
+
+
+@pytest.mark.parametrize("weights", ["bfloat16", "float32"])
+def test_run_in_8_bits(record, pytestconfig, weights):
+    """The peers hold float32 weights and state, and multiply in the dtype that mmopt's run does."""
+    torch.manual_seed(0)
+    make, dtype = language_model(tiny_gpt.TinyGPT(512, 4, 8), 1), getattr(torch, weights)
+
+    def ours(model):
+        return checked(mmopt.AdamW8bit(model.parameters(), 1e-4, clip_grad_norm=CLIP))
+
+    theirs = partial(make, torch.float32, autocast=dtype == torch.bfloat16)
+    makers = {"mmopt": partial(make, dtype, ours), "torch fused": partial(theirs, torch_adamw)}
+    if compiles(pytestconfig):
+        torch.compiler.reset()
+        makers["torch.compile"] = partial(theirs, partial(torch_adamw, compiled=True))
+    race_runs(record, makers, 5 if weights == "bfloat16" else 15, tolerance=0.1)

@@ -1,6 +1,8 @@
 """FSDP2, and a population spread over two ranks."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import torch
 
 
-def test_two_ranks(note):
+def test_two_ranks(note, record):
     one_gpu = {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() == 1 else {}
     torchrun = [
         sys.executable,
@@ -25,9 +27,10 @@ def test_two_ranks(note):
     output = subprocess.check_output(
         [*torchrun, Path(__file__).with_name("ranks.py")], env=environment, text=True
     )
-    lines = [
-        line.removeprefix("result: ") for line in output.splitlines() if line.startswith("result: ")
-    ]
-    assert len(lines) == 7
-    for line in lines:
-        note(line)
+    results = list(map(json.loads, re.findall(r"^result: (.*)", output, re.M)))
+    assert len(results) == 9
+    for result in results:
+        if isinstance(result, str):
+            note(result)
+        else:
+            record(**result)

@@ -1,7 +1,8 @@
-"""Times mmopt and its peers in turn, after checking that they compute the same."""
+"""Checks that mmopt and its peers do the same work, and measures what bounds them."""
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from statistics import median
@@ -11,8 +12,6 @@ import torch
 from tensors import DEVICE, Field
 
 from mmopt.cli.stopwatch import seconds, wait
-
-STAGES = ("sumsq", "prepare", "measure", "update")
 
 
 @dataclass
@@ -35,7 +34,7 @@ def ceiling():
     """GB/s of a copy on a GPU, and of an in-place pass on a CPU, over 1 GiB."""
     source, *target = _buffers()
     call = (lambda: target[0].copy_(source)) if target else (lambda: source.mul_(1.0))
-    return 2 * source.nbytes / median(seconds(call) for _ in range(3)) / 1e9
+    return 2 * source.nbytes / seconds(call) / 1e9
 
 
 def check(entrants, tolerance, watched=0):
@@ -56,23 +55,23 @@ def check(entrants, tolerance, watched=0):
         assert error < tolerance, f"mmopt and {name} differ by {error:.2g} of the change"
 
 
-def stage_lanes(optimizer):
-    engines = optimizer._passes.planned() if hasattr(optimizer, "_passes") else [optimizer._engine]
-    return [lane.stages for engine in engines for lane in engine.plan.lanes]
+def plan_of(optimizer):
+    return optimizer._stepper.plan
 
 
-def host_and_stages(optimizer, rounds=5):
-    """The host's part of a step, and each kernel stage alone, in seconds."""
-    stages = stage_lanes(optimizer)
-    if len(stages) != 1 or type(stages[0]).__name__ == "EagerStages":
-        return None, {}
-    calls = {name: getattr(stages[0], name) for name in STAGES}
-    calls["prepare"] = lambda: stages[0].prepare(False)
-    alone = {name: median(seconds(call) for _ in range(rounds)) for name, call in calls.items()}
+def assert_backend(optimizer, backend=DEVICE):
+    """The native backends are named as their devices are."""
+    assert plan_of(optimizer).backends() == {backend}
+
+
+def host_seconds(optimizer):
+    """The host's part of a step: on a GPU until it returns, and on a CPU without its kernels."""
     if DEVICE == "cuda":
-        return median(_until_return(optimizer.step) for _ in range(25)), alone
-    with mock.patch.multiple(stages[0], **dict.fromkeys(STAGES, lambda *_: None)):
-        return median(seconds(optimizer.step) for _ in range(25)), alone
+        return median(_until_return(optimizer.step) for _ in range(25))
+    with ExitStack() as patches:
+        for program in plan_of(optimizer).programs.values():
+            patches.enter_context(mock.patch.multiple(program, launches=[], spaces=[]))
+        return median(seconds(optimizer.step) for _ in range(25))
 
 
 def _until_return(call):
@@ -80,3 +79,27 @@ def _until_return(call):
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+def in_turn(steps, rounds, warm=False):
+    """Each one's times. If `warm`, the caches hold what it left, as they do in training."""
+    times = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            if warm:
+                step()
+            times[name].append(seconds(step))
+    return times
+
+
+def peak_bytes(call):
+    """The most that torch's allocator holds at once of what `call` allocates."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        if event.name() == "[memory]" and event.device_type().name.lower() == DEVICE:
+            held += event.nbytes()
+            peak = max(peak, held)
+    return peak

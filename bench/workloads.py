@@ -93,3 +93,8 @@ POPULATIONS = {
     "64_models": [mlp(*[512] * 7)] * 64,
     "small_mlps": [mlp(32, 64, 64, 10)] * 24,
 }
+BUCKETS = {
+    "trio_by_name": 194,
+    "trio_by_role": 18,
+    **{name: len(models[0]) for name, models in POPULATIONS.items() if models is not TRIO},
+}

@@ -59,8 +59,7 @@ def sanitized(tool, targets):
 
 
 def timed(seconds, path, chosen):
-    quiet = ["--compile=none", "--benchmark-quiet", "--benchmark-columns=median"]
-    return Part(seconds, [*PYTEST, path, "-k", chosen, *quiet], is_timed=True)
+    return Part(seconds, [*PYTEST, path, "-k", chosen, "--compile=none"], is_timed=True)
 
 
 PARTS = {
