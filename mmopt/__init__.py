@@ -58,7 +58,7 @@ from .population.optimizer import MultiModelOptimizer
 from .population.scheduler import MultiModelScheduler
 from .population.stack.module import Stack
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ASGD",
