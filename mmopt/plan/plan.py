@@ -3,7 +3,7 @@
 It is a cache; `param_groups` and `state` are the truth. It holds no tensor of theirs.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
@@ -71,9 +71,8 @@ def _outline(param: Tensor) -> Any:
     return param.shape, param.dtype, param.device
 
 
-def _repeated(params: Sequence[Tensor]) -> list[int]:
+def _repeated(identities: list[int]) -> list[int]:
     """The positions of tensors that are listed earlier too."""
-    identities = list(map(id, params))
     if len(set(identities)) == len(identities):
         return []
     first = {identity: at for at, identity in reversed(list(enumerate(identities)))}
@@ -90,8 +89,8 @@ class Plan:
         guard_type: Any,
     ) -> None:
         self.structure, self.stacked_positions = structure, stacked and stacked.positions
-        self._repeats = _repeated(params)
         self._identities = list(map(id, params))
+        self._repeats = _repeated(self._identities)
         self._outlines = None if structure.seeds is None else list(map(_outline, params))
         self.programs: dict[Any, Any] = {}
         """What has been built for the tensors as they are now placed."""
@@ -176,7 +175,7 @@ class Plan:
         """Whether tensors have changed in a way that bears on others: who is whose peer or twin."""
         has_others = bool(found.seen & Seen.OTHER_TENSOR)
         if self._outlines is None:
-            return has_others and self._repeats != _repeated(params)
+            return has_others and self._repeats != _repeated(list(map(id, params)))
         if has_others and self._identities != list(map(id, params)):
             return True
         positions = self.first_position[found.unplaced].tolist()
@@ -201,25 +200,16 @@ class Plan:
         self.programs, self.first_device = {}, local(params[0]).device
         if self.buckets:
             unplaced = self._with_peers(unplaced, groups, params)
-        # Sources of one group and one sort are placed alike, so only the first of them is looked at.
         sources = np.array(unplaced, np.int64)
         positions = self.first_position[sources]
-        keys = zip(
-            self.group_of[positions].tolist(),
-            self.sources[sources, SourceRow.SORT].tolist(),
-            strict=True,
-        )
-        alike: dict[tuple[Any, ...], list[int]] = {}
-        whole = [rule.whole is not None for rule in self.rules]
-        for index, key in enumerate(keys):
-            apart = not key[1] or whole[key[0]] or unplaced[index] in self.unfused
-            alike.setdefault((*key, index) if apart else key, []).append(index)
-        found = np.full((len(sources), 3), -1)
-        for indices in alike.values():
-            source, at = unplaced[indices[0]], int(positions[indices[0]])
+        firsts, likeness = self._alike(sources, self.group_of[positions])
+        found = np.full((len(firsts), 3), -1)
+        for row, first in enumerate(firsts):
+            source, at = unplaced[first], int(positions[first])
             if not param_problem(self.rules[self.group_of[at]], params[at]):
                 home, kind = self._home(groups, at, params[at], source not in self.unfused, assign)
-                found[indices] = home, kind, self.homes[home].storage.noise
+                found[row] = home, kind, self.homes[home].storage.noise
+        found = found[likeness]
 
         self.sources[sources, SourceRow.KIND] = found[:, 1]
         self.sources[sources, SourceRow.STATE_PRINT] = -1
@@ -231,6 +221,21 @@ class Plan:
         self.args.rows[rows, TensorRow.PARAM :] = 0
         self.home_of[self._repeats] = -1
         return sources[self.sources[sources, SourceRow.KIND] < 0].tolist()
+
+    def _alike(self, sources: Indices, groups: Indices) -> tuple[list[int], Indices]:
+        """Sources of one group and one sort are placed alike, so only the first is looked at.
+
+        Returns the index of each such first, and for every source the number of its own.
+        """
+        sorts = self.sources[sources, SourceRow.SORT]
+        apart = (sorts == 0) | np.array([rule.whole is not None for rule in self.rules])[groups]
+        if self.unfused:
+            apart |= np.isin(sources, list(self.unfused))
+        keys = zip(np.where(apart, ~sources, groups).tolist(), sorts.tolist(), strict=True)
+        first_of: dict[tuple[int, int], int] = {}
+        own_first = list(map(first_of.setdefault, keys, range(len(sources))))
+        firsts = list(first_of.values())
+        return firsts, np.searchsorted(firsts, own_first)
 
     def _with_peers(self, sources: list[int], groups: Groups, params: list[Tensor]) -> list[int]:
         """A bucket is placed whole, and goes to the `torch` backend if any member does."""
