@@ -176,3 +176,24 @@ def test_mypy_sees_the_arguments(tmp_path):
     )
     report = run_python("-m", "mypy", script, check=False, cwd=ROOT).stdout
     assert re.findall(r"user\.py:(\d+): error", report) == ["4", "5"], report
+
+
+def test_torchs_adafactor_keeps_tensors_of_one_shape_apart():
+    """They are stepped as one batch, though their sizes and counts differ."""
+    ours = make_params([(4, 5), (3,), (2, 4, 5), (), (130, 130)] * 3)
+    theirs = copies(ours, torch.float64)
+    options = {"lr": 0.6, "weight_decay": 0.1, "eps": (1e-7, 1e-3)}
+    pair = (
+        optim.Adafactor(ours, **options, clip_grad_norm=1),
+        torch.optim.Adafactor(theirs, **options),
+    )
+    for step in range(4):
+        for scale, (param, twin) in enumerate(zip(ours, theirs, strict=True), 1):
+            give_grads([param], [twin], scale=scale**step)
+        ours[step].grad = theirs[step].grad = None
+        torch.nn.utils.clip_grad_norm_(theirs, 1)
+        for optimizer in pair:
+            optimizer.step()
+    for param, twin in zip(ours, theirs, strict=True):
+        assert_near(param, wide(twin))
+        assert pair[0].state[param]["step"] == pair[1].state[twin]["step"]

@@ -12,6 +12,7 @@ from ...rules.adam import adam, adamw
 from ...rules.definition import Group, Rule
 from ...rules.momentum import sgd
 from ...rules.tuned import TUNED
+from . import alike
 from .member import Member, piece_size
 from .norm import batches
 from .prepare import GroupFacts, Task
@@ -58,7 +59,9 @@ def takes_group(rule: Rule, group: Group, facts: GroupFacts) -> bool:
     if any(isinstance(value, Tensor) and not value.is_cpu for value in numbers):
         return False
     is_plain_sgd = rule is sgd and not group["dampening"] and not facts.on_host
-    return (rule in _ADAM or is_plain_sgd) and facts.present is not False
+    return (
+        rule in _ADAM or is_plain_sgd or alike.takes_group(rule, facts)
+    ) and facts.present is not False
 
 
 def _items(value: Any) -> Sequence[Any]:
@@ -72,6 +75,8 @@ def takes_member(member: Member, facts: GroupFacts) -> bool:
     if storage.coded or storage.averages or param is not member.owner or not is_plain(param):
         return False
     if storage.counts and member.entries[COUNT].dtype != torch.float32:
+        return False
+    if member.home.rule.whole and not alike.takes_member(member):
         return False
     fits_cache = not (facts.on_host and facts.factors) or param.numel() <= piece_size(param.device)
     is_built = param.is_cpu or param.is_cuda
@@ -92,6 +97,9 @@ def takes_member(member: Member, facts: GroupFacts) -> bool:
 def step_lists(members: Sequence[Member], facts: GroupFacts) -> None:
     """Counts and updates the members of one group, in a few calls for all."""
     rule, group, device = members[0].home.rule, members[0].group, members[0].param.device
+    if rule.whole:
+        alike.step_batches(members, facts)
+        return
     keys = [slot.key for slot in rule.slots if slot.exists(group)]
     lr = facts.lr.float() if isinstance(facts.lr, Tensor) else facts.lr
     rest = {"lr": lr, **_common(group)}

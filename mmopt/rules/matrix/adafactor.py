@@ -21,7 +21,12 @@ def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
 
 
 def _rms(value: Tensor, step: Number) -> Number:
-    """A Python number where that costs no wait, since arithmetic on one is far cheaper."""
+    """A Python number where that costs no wait, since arithmetic on one is far cheaper.
+
+    A `step` that has axes is that of a batch of tensors, and each gets its own result.
+    """
+    if isinstance(step, Tensor) and step.ndim:
+        return vector_norm(value.flatten(1), dim=1).view_as(step) / value[0].numel() ** 0.5
     norm = vector_norm(value)
     return (norm if isinstance(step, Tensor) else norm.item()) / max(1, value.numel()) ** 0.5
 
@@ -110,7 +115,7 @@ def torchadafactor(
     rate = _at_least(_rms(x.param, x.step), eps[1]) * lr / _at_least(lr * x.step**0.5, 1)
     fresh = x.step**beta2_decay
     update = x.grad * x.grad
-    if x.param.ndim < 2:
+    if hasattr(x, "variance"):
         torch.rsqrt(x.variance.lerp_(update, fresh), out=update)
     else:  # roots of the two factors, where torch takes one for every element
         rows = x.row_var.lerp_(update.mean(-1, keepdim=True), fresh)
