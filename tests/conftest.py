@@ -2,7 +2,7 @@
 
 import os
 import sys
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec
 from typing import NamedTuple
 
 import pytest
@@ -32,35 +32,28 @@ def pytest_addoption(parser):
     parser.addoption("--checked", help="the folder of a MMOPT_CHECKED build, to test in its place")
 
 
-def pytest_configure(config):
-    import mmopt
+def import_mmopt_with_modules_from(folder):
+    assert "mmopt" not in sys.modules
+    spec = find_spec("mmopt")
+    spec.submodule_search_locations.insert(0, os.path.abspath(folder))
+    spec.loader.exec_module(sys.modules.setdefault("mmopt", module_from_spec(spec)))
 
+
+def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, or the stand-in for one")
     config.addinivalue_line("markers", "standin: needs the stand-in, to count calls or to fail")
     if folder := config.getoption("--checked"):
-        assert "mmopt._cpu" not in sys.modules
-        mmopt.__path__.insert(0, os.path.abspath(folder))
+        import_mmopt_with_modules_from(folder)
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def interpreted_comparisons_are_boolean():
-    """Triton's interpreter labels a comparison with its operands' type, and casts it to that type
-    when it broadcasts. From 3.9 on it then refuses the result as a mask."""
-    if HAS_GPU or not find_spec("triton"):
-        return
-    from triton.runtime.interpreter import InterpreterBuilder, tl
+def interpreted_triton():
+    if not HAS_GPU and find_spec("triton"):
+        import triton_interpreter
 
-    binary_op = InterpreterBuilder.binary_op
-
-    def relabelled(*arguments):
-        result = binary_op(*arguments)
-        if result.data.dtype == bool:
-            result.dtype = tl.int1
-        return result
-
-    InterpreterBuilder.binary_op = relabelled
+        triton_interpreter.install()
 
 
 def pytest_generate_tests(metafunc):
@@ -89,23 +82,6 @@ def pretend_to_be_a_gpu(monkeypatch):
     monkeypatch.setattr(workspace, "is_host", lambda device: False)
 
 
-def hold_triton_to_its_hints(monkeypatch):
-    """The interpreter ignores `multiple_of`, which a GPU would fault on if it were untrue."""
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
-    patch_language = interpreter._patch_lang
-
-    def checked(pointer, alignment):
-        assert not (pointer.handle.data % alignment).any(), "multiple_of is untrue"
-        return pointer
-
-    def patch_and_check(function):
-        scope = patch_language(function)
-        interpreter.tl.multiple_of = checked
-        return scope
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_and_check)
-
-
 @pytest.fixture
 def target(request, monkeypatch):
     from mmopt.backend import choice, native
@@ -122,8 +98,6 @@ def target(request, monkeypatch):
             pytest.skip("the stand-in has no sparse tensors")
     elif name == "torch-gpu":
         pretend_to_be_a_gpu(monkeypatch)
-    elif name == "triton":
-        hold_triton_to_its_hints(monkeypatch)
     elif name == "cpu-python-guard":
         monkeypatch.setattr(native, "guard_type", lambda: guard.Guard)
     if reason := choice.why_not_here(backend):

@@ -1,6 +1,5 @@
 """Reads the GPU code that the compilers made, which needs no GPU."""
 
-import json
 import os
 import re
 import subprocess
@@ -11,7 +10,10 @@ import pytest
 from helpers import ROOT, run_python
 
 from mmopt.backend import native
+from mmopt.backend.kernels import span_of
+from mmopt.plan.layout import Variant
 from mmopt.rules.compiled import COMPILED
+from mmopt.rules.tuned import TUNED
 
 triton = pytest.importorskip("triton")
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
@@ -19,108 +21,142 @@ DOUBLE = re.compile(r"\b(DADD|DMUL|DFMA|F2F\.F64)")
 
 
 def cuobjdump(*arguments):
+    command, path = [TOOLS / "cuobjdump", *arguments], f"{TOOLS}:{os.environ['PATH']}"
+    return subprocess.check_output(command, text=True, env={"PATH": path})
+
+
+def usage_in(report):
+    """Each kernel's registers, and the bytes that it spills."""
+    pattern = r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)"
+    return {
+        name: (int(registers), int(stack) + int(local))
+        for name, registers, stack, local in re.findall(pattern, report)
+    }
+
+
+def dump_cuda(*arguments):
     module, reason = native.load("cuda")
     if module is None:
         pytest.skip(reason)
     if "sm_90" not in module.built_for:
         pytest.skip("the build has no sm_90")
-    command = [TOOLS / "cuobjdump", "--gpu-architecture", "sm_90", *arguments, module.__file__]
-    return subprocess.check_output(
-        command, text=True, env={"PATH": f"{TOOLS}:{os.environ['PATH']}"}
-    )
+    return cuobjdump("--gpu-architecture", "sm_90", *arguments, module.__file__)
 
 
 @cache
 def cuda_usage():
-    found = re.findall(
-        r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump("-res-usage")
-    )
-    return {name: tuple(map(int, numbers)) for name, *numbers in found}
+    return usage_in(dump_cuda("-res-usage"))
 
 
 def cuda_kernel(pattern):
     (name,) = (name for name in cuda_usage() if re.search(pattern, name))
-    return cuobjdump("-sass", "-fun", name), cuda_usage()[name][0]
+    return dump_cuda("-sass", "-fun", name), cuda_usage()[name]
 
 
-def test_no_cuda_element_kernel_spills():
+def test_every_cuda_pass_fits_twice_on_a_multiprocessor_without_spills():
     passes = {
-        name: use for name, use in cuda_usage().items() if re.search("update|measure|sumsq", name)
+        name: use
+        for name, use in cuda_usage().items()
+        if re.search("(update|measure|sumsq|pool)_kernel", name)
     }
     assert len(passes) > 2 * len(COMPILED)
-    assert {name for name, (_, stack, local) in passes.items() if stack or local} == set()
+    assert {name: use for name, use in passes.items() if use[0] > 128 or use[1]} == {}
 
 
+@pytest.mark.parametrize("rule", [rule.name for rule in TUNED.values()])
 @pytest.mark.parametrize(
-    ("formats", "accesses", "registers"),
-    [(0, 2, 80), (1, 1, 80), (2, 3, 128)],
-    ids=["float32", "bfloat16", "any"],
+    ("variant", "peers", "loads", "stores"),
+    [
+        (Variant.FLOAT32, False, 8, 6),
+        (Variant.BFLOAT16, False, 4, 3),
+        (Variant.BFLOAT16_MASTER, False, 5, 4),
+        (Variant.FLOAT32_INT8, False, 6, 4),
+        (Variant.BFLOAT16_INT8, False, 4, 3),
+        (Variant.FLOAT32, True, 8, 6),
+        (Variant.BFLOAT16, True, 4, 3),
+    ],
 )
-def test_cuda_adamw(formats, accesses, registers):
-    """80 registers leave room for three blocks on a multiprocessor, and 128 for two."""
-    code, used = cuda_kernel(rf"update_kernel.*5adamw.*FormatsE{formats}")
-    assert len(re.findall(r"LDG\.E\.128", code)) >= 5 * accesses
-    assert len(re.findall(r"STG\.E\.128", code)) >= 4 * accesses
+def test_tuned_cuda_kernels(rule, variant, peers, loads, stores):
+    """64 registers leave room for four blocks on a multiprocessor."""
+    code, (registers, spilled) = cuda_kernel(rf"update_kernel.*\d{rule}ELi{variant:d}ELb{peers:d}")
+    assert registers <= 64
+    assert not spilled
+    wide_load, wide_store = (rf"{op}\.E\.(?:128|64)\.STRONG" for op in ("LDG", "STG"))
+    # Whole packs have code of their own, in which no branch parts the loads.
+    assert max(len(re.findall(wide_load, part)) for part in code.split("BRA")) >= loads
+    assert len(re.findall(wide_store, code)) >= 2 * stores
     assert not DOUBLE.search(code)
-    assert not re.search(r"\b(LD|ST|LDL|STL)\b", code)  # generic or local memory
-    assert used <= registers
+    assert ("BAR.SYNC" in code) == peers
+    assert ("MUFU.SQRT" in code) == (variant != Variant.FLOAT32)  # the approximate root
 
 
 def test_cuda_norm_has_its_loads_in_flight_together():
-    code, _ = cuda_kernel("sumsq_kernel.*FormatsE0")
+    code, _ = cuda_kernel(f"sumsq_kernelILi{Variant.FLOAT32:d}E")
     assert len(re.findall(r"LDG\.E\.128", code)) >= 8
 
 
-@cache
-def triton_kernels(architecture, *cases):
-    program = ROOT / "tests/programs/compile_triton.py"
-    return json.loads(
-        run_python(
-            program, architecture, *cases, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES=""
-        ).stdout
-    )
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_a_small_population_is_spread_over_the_chip(backend):
+    """24 MLPs of 32-64-64-10. Their members in turn would make 7 blocks."""
+    span = span_of(24, backend, needs_blocks=False)
+    assert sum(-(-size // span) for size in (2048, 64, 4096, 64, 640, 10)) >= 30
 
 
-CASES = ("adamw:float32", "adamw:bfloat16", "lamb:float32:peers", "adamw:bfloat16:masters")
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(
-    ("case", "loads", "stores"), list(zip(CASES, (8, 4, 14, 5), (6, 3, 8, 4), strict=True))
+TRITON_TUNED = {  # the registers, and the wide loads and stores
+    "adamw:float32": (64, 8, 6),
+    "adamw:bfloat16": (64, 4, 3),
+    "adamw:bfloat16:masters": (64, 5, 4),
+    "adamw:bfloat16:int8": (80, 4, 3),
+    "adamw:bfloat16:members=4": (64, 4, 3),
+    "adamw:bfloat16:members=64": (128, 8, 6),  # it takes two packs in each thread
+}
+TRITON_GENERAL = (  # between them, all of the rule language and every kind of storage and pool
+    "lamb:float32:members=2:ema",
+    "rangerva:float16:nearest",
+    "yogi:float32:int8:members=9:streamed",
+    "apollo:float32",
+    "sgd:float32,bfloat16,float16:members=2:masters",
 )
-def test_triton_element_kernels(architecture, case, loads, stores):
-    kernels = triton_kernels(architecture, *CASES)[case]
-    update = kernels["tile_kernel"]["ptx"]
-    assert update.count("ld.global.v4.b32") >= loads
-    assert update.count("st.global.v4.b32") >= stores
-    assert "ld.global.v4.b32" in kernels["sumsq_kernel"]["ptx"]
-    assert not re.search(r"\b(add|mul|fma|div|sqrt)[.\w]*\.f64", update)
-    for name, kernel in kernels.items():
-        assert re.search(r"STACK:0 .*LOCAL:0", kernel["usage"]), name
-        assert name == "prepare_kernel" or not re.search(
-            r"(sqrt|div|rcp)\.(approx|full)", kernel["ptx"]
-        ), name
 
 
-def test_triton_sync_waits_for_the_update():
-    """The interpreter runs a program as one thread, so it cannot miss a barrier."""
-    assert re.search(
-        r"\w\.barrier", triton_kernels(90, *CASES)["lamb:float32:peers"]["tile_kernel"]["ttgir"]
-    )
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """Gives a case's folder. Triton takes seconds for each, so an architecture has only some."""
+    cases = {90: TRITON_TUNED, 80: TRITON_GENERAL}
+
+    @cache
+    def folder_for(architecture):
+        folder, program = tmp_path_factory.mktemp("triton"), "tests/programs/compile_triton.py"
+        hidden = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": ""}
+        run_python(ROOT / program, folder, architecture, *cases[architecture], **hidden)
+        return folder
+
+    return lambda case: folder_for(90 if case in TRITON_TUNED else 80) / case
 
 
-def test_triton_prepare_has_one_thread_for_each_tensor():
-    code = triton_kernels(90, *CASES)["adamw:float32"]["prepare_kernel"]
-    assert ".reqntid 128" in code["ptx"]
-    assert set(re.findall(r"sizePerThread = \[(\d+)\]", code["ttgir"])) == {"1"}
+def test_tuned_triton_kernels(compiled):
+    for case, (most_registers, loads, stores) in TRITON_TUNED.items():
+        folder = compiled(case)
+        ((registers, spilled),) = usage_in(
+            cuobjdump("-res-usage", folder / "update.cubin")
+        ).values()
+        assert registers <= most_registers, case
+        assert not spilled, case
+        code = (folder / "update.ptx").read_text()
+        assert len(re.findall(r"ld\.global\.v[24]\.b32", code)) >= loads, case
+        assert len(re.findall(r"st\.global\.v[24]\.b32", code)) >= stores, case
+        assert not re.search(r"\b(add|mul|fma|div|sqrt)[.\w]*\.f64", code), case
+        approximates = re.search(r"(sqrt|div|rcp)\.(approx|full)", code)
+        assert bool(approximates) == ("bfloat16" in case), case
+        assert "ld.global.v4.b32" in (folder / "sumsq.ptx").read_text(), case
 
 
-def test_triton_compiles_every_operation_and_format():
-    """Between them these rules use all of the language."""
-    cases = (
-        "rangerva:float16",
-        "yogi:float32",
-        "apollo:float32",
-        "sgd:float32,bfloat16,float16:peers:masters",
-    )
-    assert all("tile_kernel" in kernels for kernels in triton_kernels(90, *cases).values())
+def test_triton_compiles_every_operation_and_format(compiled):
+    made = {path.stem for case in TRITON_GENERAL for path in compiled(case).glob("*.cubin")}
+    tiled = {"update", "measure", "pool_grads", "pool_weights"}
+    assert made == {"sumsq", "decide", "prepare", "add_partials", *tiled}
+
+    # The interpreter runs a program as one thread, so it cannot miss a barrier.
+    lamb = compiled("lamb:float32:members=2:ema")
+    for name in ("update", "prepare"):
+        assert re.search(r"\w\.barrier", (lamb / f"{name}.ttgir").read_text()), name

@@ -1,4 +1,8 @@
-"""The two 8-bit formats, with the same bits as csrc/core/codes.h. The last axis is a block."""
+"""The two 8-bit formats, with the same bits as csrc/core/codes.h. The last axis is a block.
+
+A GPU shifts and selects at half the rate at which it multiplies. So a code is made in the top byte
+of its word, and only a program that has a NaN or an inf takes care of them when it encodes.
+"""
 
 import triton
 import triton.language as tl
@@ -7,58 +11,74 @@ from . import columns as col
 from .rounding import bits_of, float_of, word
 
 INFINITY, LEAST_NORMAL = tl.constexpr(0x7F800000), tl.constexpr(0x00800000)
-DROPPED, DROPPED_BITS = tl.constexpr(20), tl.constexpr(0xFFFFF)
+DROPPED, BELOW_CODE = tl.constexpr(20), tl.constexpr(2**20 - 1)
+SIGN_AND_CODE = tl.constexpr(0x87F00000 - 2**32)
 
 
 @triton.jit
-def _largest(size: tl.tensor, finite: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Of a block's finite sizes; and the bit that says whether it has others."""
-    most = tl.max(tl.where(finite, size, 0).to(tl.int32), 2, keep_dims=True)
-    return most, tl.max(tl.where(finite, 0, col.CODES.SPECIAL), 2, keep_dims=True)
+def _to_code(bits: tl.tensor, base: tl.tensor, dropped: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    power = (1 << (24 - dropped)).to(tl.uint32)
+    return bits.to(tl.uint32) * power + ((noise << 8) - base.to(tl.uint32) * power)
 
 
 @triton.jit
-def encode_positive(x: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    size = tl.where(x == 0, 0, bits_of(x))
-    finite = size < INFINITY
-    most, special = _largest(size, finite)
+def _positive(size: tl.tensor, most: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     most = tl.maximum(most, LEAST_NORMAL)
     least = tl.min(size - word(1), 2, keep_dims=True)  # which makes 0 the largest
     least = tl.maximum(tl.minimum(least, most.to(tl.uint32) - 1).to(tl.int32) + 1, LEAST_NORMAL)
-    shift = tl.full(most.shape, 16, tl.int32)
-    for s in tl.static_range(16, col.CODES.MOST_SHIFT):
-        shift += (((most + ((1 << s) - 1)) >> s) - (least >> s) >= col.CODES.TOP).to(tl.int32)
-    step = 1 << shift
-    base = (((most + step - 1) >> shift) - col.CODES.TOP) << shift
-    floor = tl.maximum(base + step, LEAST_NORMAL)
-    kept = tl.maximum(size.to(tl.int32), floor) - base + (noise.to(tl.int32) << (shift - 16))
-    odd = tl.where(size == INFINITY, col.CODES.INFINITY, col.CODES.NAN)
-    return tl.where(finite, tl.where(size != 0, kept >> shift, 0), odd), base | shift | special
+    shift = tl.full(most.shape, col.CODES.MOST_SHIFT, tl.int32)
+    for s in tl.static_range(16, tl.constexpr(col.CODES.MOST_SHIFT)):
+        shift += (most - (least & -(1 << s)) - (1 + ((col.CODES.TOP - 1) << s))) >> 31
+    base = (((most - 1) >> shift) + (1 - col.CODES.TOP)) << shift
+    floor = tl.maximum(base + (1 << shift), LEAST_NORMAL)
+    code = _to_code(tl.maximum(size.to(tl.int32), floor), base, shift, noise)
+    return tl.where(size != 0, code, 0), base | shift
 
 
 @triton.jit
-def decode_positive(code: tl.tensor, ranges: tl.tensor) -> tl.tensor:
-    bits = (code.to(tl.int32) << (ranges & col.CODES.SHIFT)) + (ranges >> 16 << 16)
-    odd = INFINITY + (code.to(tl.int32) & 1) * 0x400000
-    return float_of(tl.where(code >= col.CODES.INFINITY, odd, tl.where(code != 0, bits, 0)))
+def _signed(x: tl.tensor, most: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    unit = tl.maximum(((most + BELOW_CODE) >> 23) - 15, 4) << 23
+    moved = tl.maximum(tl.abs(x), tl.abs(x) * 0.5 + float_of(unit))
+    return _to_code(bits_of(moved), unit, word(DROPPED), noise) | (bits_of(x) >> 31 << 31), unit
 
 
 @triton.jit
-def encode_signed(x: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    size = tl.abs(x)
-    finite = size < float("inf")
-    most, special = _largest(bits_of(size), finite)
-    unit = tl.maximum(((most + DROPPED_BITS) >> 23) - 15, 4) << 23
-    moved = tl.maximum(size, size * 0.5 + float_of(unit))
-    bare = (bits_of(moved) - unit.to(tl.uint32) + (noise << (DROPPED - 16))) >> DROPPED
-    code = tl.where((bare != 0) | (special == 0), bare | ((bits_of(x) >> 24) & 0x80), 0)
-    return tl.where(finite, code, col.CODES.SIGNED_NAN), unit | special
+def encode(x: tl.tensor, noise: tl.tensor, POSITIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The codes, and each block's range."""
+    # A negative number would be no second moment: its bits are beyond INFINITY, as NaN's are.
+    size = bits_of(x + 0.0 if POSITIVE else tl.abs(x))
+    most = tl.max(size, 2, keep_dims=True)
+    if tl.max(most) < INFINITY:
+        if POSITIVE:
+            code, ranges = _positive(size, most.to(tl.int32), noise)
+        else:
+            code, ranges = _signed(x, most.to(tl.int32), noise)
+    else:
+        finite, special = size < INFINITY, most >= INFINITY
+        largest = tl.max(tl.where(finite, size, 0).to(tl.int32), 2, keep_dims=True)
+        if POSITIVE:
+            code, ranges = _positive(size, largest, noise)
+            odd = tl.where(size == INFINITY, word(col.CODES.INFINITY), word(col.CODES.NAN))
+        else:
+            code, ranges = _signed(x, largest, noise)
+            odd = word(col.CODES.SIGNED_NAN)
+            code = tl.where(special & (code >> 24 == odd), 0, code)
+        code = tl.where(finite, code, odd << 24)
+        ranges |= tl.where(special, col.CODES.SPECIAL, 0)
+    return code >> 24, ranges
 
 
 @triton.jit
-def decode_signed(code: tl.tensor, ranges: tl.tensor) -> tl.tensor:
-    unit = (ranges >> 16 << 16).to(tl.uint32)
-    moved = float_of(((code & 0x7F) << DROPPED) + unit)
-    size = tl.minimum(moved, (moved - float_of(unit)) * 2)
-    nan_code = tl.where((ranges & col.CODES.SPECIAL) != 0, col.CODES.SIGNED_NAN, 256).to(tl.uint32)
-    return tl.where(code == nan_code, float("nan"), float_of(bits_of(size) | (code >> 7 << 31)))
+def decode(code: tl.tensor, ranges: tl.tensor, POSITIVE: tl.constexpr) -> tl.tensor:
+    base = ranges >> 16 << 16
+    if POSITIVE:
+        number = code.to(tl.int32)
+        bits = tl.where(number != 0, number * (1 << (ranges & col.CODES.SHIFT)) + base, 0)
+        odd = number * 0x400000 + (INFINITY - col.CODES.INFINITY * 0x400000)
+        x = float_of(tl.where(number >= col.CODES.INFINITY, odd, bits))
+    else:
+        # The code is a float32 with its exponent cut short.
+        bits = code.to(tl.int8).to(tl.int32) << DROPPED & SIGN_AND_CODE
+        nan_bits = tl.where((ranges & col.CODES.SPECIAL) != 0, -(2**31), 1)
+        x = tl.where(bits == nan_bits, float("nan"), float_of(bits) * 2.0**127 * float_of(base))
+    return x

@@ -14,7 +14,7 @@ from mmopt.backend.kernels import Context
 from mmopt.codegen.cpp import digest
 from mmopt.codegen.traits import traits_of
 from mmopt.codegen.triton import policy_source, rule_source
-from mmopt.plan.layout import TILE, Role, Variant, task_words
+from mmopt.plan.layout import BLOCK, TILE, Role, Variant, task_words
 from mmopt.plan.tensors import FORMATS
 from mmopt.rules.definition import Rule
 from mmopt.rules.policy import traced_policy
@@ -31,6 +31,7 @@ INTERPRETED = not isinstance(tile.tile_kernel, triton.JITFunction)
 _WARP = 64 if torch.version.hip else 32
 _LANES = 8
 """Elements per thread, as in the CUDA kernels."""
+_THREADS = TILE // _LANES
 _MOST_SIDE_BY_SIDE = 4096
 """Elements in a program: 64 members at the shortest span."""
 
@@ -70,6 +71,7 @@ def _spec(rule: Rule, fields: dict[str, int], context: Context) -> Spec:
         )
     pools = members > 1 or bool(fields["pool"])
     masters = [bool(storage.master_key) for storage in storages]
+    grain = BLOCK if any(storage.coded for storage in storages) else _LANES
     return Spec(
         digest(rule),
         **{name: getattr(traits, name) for name in traits._fields if name in Spec._fields},
@@ -95,6 +97,8 @@ def _spec(rule: Rule, fields: dict[str, int], context: Context) -> Spec:
         side_by_side=side_by_side,
         all_at_once=members <= side_by_side,
         span=span,
+        grain=grain,
+        piece=span if traits.sums else max(span // 4, grain),
     )
 
 
@@ -131,9 +135,8 @@ class Launcher:
         if not programs:
             return
         arguments, grid = (self._launch, *arguments, self._spec), (programs, 1, 1)
-        with numpy.errstate(
-            all="ignore"
-        ):  # the interpreter would warn of lanes that are masked off
+        # The interpreter would warn of lanes that are masked off.
+        with numpy.errstate(all="ignore"):
             compiled = kernel[grid](*arguments, num_warps=threads // _WARP, enable_fp_fusion=fuses)
         if compiled is not None and not INTERPRETED:
             self._compiled[key] = compiled[grid], arguments
@@ -141,24 +144,17 @@ class Launcher:
     def _tile_pass(self, kind: Any, function: str, stream: int) -> None:
         if not self._repeat(kind.value, stream):
             spec, formula = self._spec, getattr(self._functions, function)
-            threads = max(TILE, spec.side_by_side * spec.span) // _LANES
             arguments = self._tiles, self._tasks, formula, kind.value
-            self._start(
-                kind.value,
-                tile.tile_kernel,
-                self._fields["tile_count"],
-                threads,
-                *arguments,
-                fuses=spec.rough,
-            )
+            tiles = self._fields["tile_count"]
+            self._start(kind.value, tile.tile_kernel, tiles, _THREADS, *arguments, fuses=spec.rough)
 
     def sumsq(self, stream: int) -> None:
         if not self._repeat("sumsq", stream):
-            self._start("sumsq", sumsq_kernel, self._fields["tile_count"], 256, self._tiles)
+            self._start("sumsq", sumsq_kernel, self._fields["tile_count"], _THREADS, self._tiles)
 
     def add_partials(self, stream: int) -> None:
         if not self._repeat("add", stream):
-            self._start("add", add_partials_kernel, self._fields["sum_count"], 256)
+            self._start("add", add_partials_kernel, self._fields["sum_count"], _THREADS)
 
     def decide(self, phases: int, stream: int) -> None:
         if not self._repeat(key := ("decide", phases), stream):

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from . import columns as col
-from .codes import decode_positive, decode_signed, encode_positive, encode_signed
+from .codes import decode, encode
 from .operand import address_of, format_of
 from .rounding import bits_of, draw, float_of, join_halves, nearest_float16, truncate_after, word
 from .storage import Elements, has_format, load, read, store, write
@@ -112,7 +112,7 @@ def _ranges(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where the range of each block of a slot lies, and whether it has one."""
     start = address_of(tl.load(m.task + (col.TASK.WIDTH + SPEC.slots + NUMBER)))
-    blocks = tl.arange(0, SPEC.span // col.BLOCK)[None, :, None]
+    blocks = tl.arange(0, at.lanes.shape[1])[None, :, None]
     pointer = start.to(tl.pointer_type(tl.int32)) + at.first // col.BLOCK + blocks
     return pointer, is_coded & (at.first + blocks * col.BLOCK < tl.load(m.task + col.TASK.NUMEL))
 
@@ -137,10 +137,7 @@ def _load_slot(
         is_coded = _is_coded(slot, FORMATS)
         pointer, exists = _ranges(m, is_coded, at, NUMBER, SPEC)
         code, ranges = read(slot, is_coded, at, 8, ALIGNED), tl.load(pointer, exists, other=0)
-        if FORMATS & 1 << col.FORMAT.POSITIVE8:
-            decoded = decode_positive(code, ranges)
-        else:
-            decoded = decode_signed(code, ranges)
+        decoded = decode(code, ranges, FORMATS & 1 << col.FORMAT.POSITIVE8)
         x = decoded if FORMATS & col.CODED == FORMATS else tl.where(is_coded, decoded, x)
     return x
 
@@ -159,10 +156,9 @@ def _store_slot(
     noise = _noise(m, word(0), at, 1 + NUMBER)
     store(slot, x, _is_stochastic(m, SPEC), noise, at, FORMATS, ALIGNED)
     if FORMATS & col.CODED:
-        if FORMATS & 1 << col.FORMAT.POSITIVE8:
-            code, ranges = encode_positive(tl.where(at.in_range, x, 0.0), noise)
-        else:
-            code, ranges = encode_signed(tl.where(at.in_range, x, 0.0), noise)
+        if not ALIGNED:  # else its blocks are whole
+            x = tl.where(at.in_range, x, 0.0)
+        code, ranges = encode(x, noise, FORMATS & 1 << col.FORMAT.POSITIVE8)
         is_coded = _is_coded(slot, FORMATS)
         pointer, exists = _ranges(m, is_coded, at, NUMBER, SPEC)
         write(slot, code, is_coded, at, 8, ALIGNED)

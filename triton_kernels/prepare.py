@@ -22,30 +22,22 @@ TENSORS_PER_PROGRAM = tl.constexpr(128)
 
 @triton.jit
 def _sampled_bits(operand: tl.tensor, element: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    index = tl.where(format_of(operand) == col.FORMAT.FLOAT32, 2 * element + 1, element)
-    half = tl.load(address_of(operand).to(tl.pointer_type(tl.uint16)) + index, wanted, other=0).to(
-        tl.uint32
-    )
-    mantissa = tl.where(format_of(operand) == col.FORMAT.FLOAT16, half >> 3, half)
-    return ((half >> 8) & 0x80) | (mantissa & 0x7F)
+    form, start = format_of(operand), address_of(operand).to(tl.pointer_type(tl.uint16))
+    index = tl.where(form == col.FORMAT.FLOAT32, 2 * element + 1, element)
+    half = tl.load(start + index, wanted, other=0).to(tl.uint32)
+    return ((half >> 8) & 0x80) | (tl.where(form == col.FORMAT.FLOAT16, half >> 3, half) & 0x7F)
 
 
 @triton.jit
 def _noise_key(row: tl.tensor, counter: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     key = scramble(counter.to(tl.uint32), tl.load(row + col.TENSOR.SEED).to(tl.uint32))
+    row, number = row[:, None], tl.arange(0, col.SAMPLES).to(tl.uint32)[None, :]
     reach = tl.minimum(tl.load(row + col.TENSOR.NUMEL), 0x7FFFFFFF)
-    param, grad = tl.load(row + col.TENSOR.PARAM), tl.load(row + col.TENSOR.GRAD)
-    wanted &= reach > 0
-    sample = key * 0
-    for i in tl.static_range(col.SAMPLES):
-        place = tl.add(key, word(i * col.NOISE.STRIDE % 2**32), sanitize_overflow=False)
-        element = place.to(tl.int64) * reach >> 32
-        bits = _sampled_bits(param, element, wanted) << 8 | _sampled_bits(
-            grad, element, wanted & (grad >= 0)
-        )
-        odd = scramble(word(i), word(col.NOISE.SYNC)) | 1
-        sample = tl.add(sample, tl.mul(bits, odd, sanitize_overflow=False), sanitize_overflow=False)
-    return scramble(sample, key)
+    element = (key[:, None] + number * word(col.NOISE.STRIDE)).to(tl.int64) * reach >> 32
+    grad, sampled = tl.load(row + col.TENSOR.GRAD), wanted[:, None] & (reach > 0)
+    bits = _sampled_bits(tl.load(row + col.TENSOR.PARAM), element, sampled) << 8
+    bits |= _sampled_bits(grad, element, sampled & (grad >= 0))
+    return scramble(tl.sum(bits * (scramble(number, word(col.NOISE.SYNC)) | 1), 1), key)
 
 
 @triton.jit
@@ -94,6 +86,7 @@ def prepare_kernel(
     for i in tl.static_range(tl.constexpr(SPEC.options)):
         values += (number_at(launch, own + i),)  # type: ignore[assignment]
     scalars = RULE(values, sums, scalars, factors + col.FACTORS.WIDTH, live)
+    tl.debug_barrier()  # should another thread have read the same count
     store_number(count, scalars[0], stores & _has(roles, col.ROLE.COUNTS))
     for i in tl.static_range(tl.constexpr(SPEC.scalars)):
         store_number(tl.load(state + 2 * SPEC.slots + i), scalars[1 + i], stores & steps)

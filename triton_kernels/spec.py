@@ -37,3 +37,7 @@ class Spec(NamedTuple):
     """Members that a program takes at a time."""
     all_at_once: bool = True
     span: int = 0
+    grain: int = 8
+    """Vectors move only tiles that are a multiple of this: of a pack, or of a block of codes."""
+    piece: int = 0
+    """Elements to take at a time where they cannot be moved as vectors."""

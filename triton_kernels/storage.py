@@ -15,7 +15,7 @@ from .rounding import bits_of, float_of, from_float16, to_bfloat16, to_float16
 
 
 class Elements(NamedTuple):
-    """Those from `first` that a program works on. Its values have the axes (member, block, lane)."""
+    """Those from `first` that a program works on. Values have the axes (member, block, lane)."""
 
     first: tl.tensor
     lanes: tl.tensor

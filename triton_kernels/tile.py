@@ -166,6 +166,21 @@ def _walk(
                 start += SPEC.side_by_side
 
 
+@triton.jit
+def _elements(first: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> Elements:
+    WIDTH: tl.constexpr = min(SIZE, col.BLOCK)
+    lanes = tl.arange(0, SIZE // WIDTH)[None, :, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :]
+    return Elements(first, lanes, lanes < count)
+
+
+@triton.jit
+def _survey(bucket: Bucket, start: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """0 if none of these members has work; 1 if all that have are aligned; else 3."""
+    m = members_from(bucket, start, SPEC)
+    state = tl.where(has(m, col.FLAGS.PRESENT), tl.where(has(m, col.FLAGS.ALIGNED), 1, 3), 0)
+    return state if SPEC.side_by_side == 1 else tl.max(state)
+
+
 @triton.jit(do_not_specialize_on_alignment=["tiles"])
 def tile_kernel(
     launch: tl.tensor,
@@ -183,19 +198,24 @@ def tile_kernel(
     bucket = Bucket(launch, tasks + (place >> 32) * SPEC.task_words, place >> 32, size)
     first = (place & 0xFFFFFFFF) * SPEC.span
     count = tl.minimum(tl.load(bucket.tasks + col.TASK.NUMEL) - first, SPEC.span).to(tl.int32)
-    WIDTH: tl.constexpr = min(SPEC.span, col.BLOCK)
-    lanes = (
-        tl.arange(0, SPEC.span // WIDTH)[None, :, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :]
-    )
-
-    # Bits: whether any member has work, and whether one that has is not aligned.
-    found, start = size * 0, size * 0
-    while start < size:
-        m = members_from(bucket, start, SPEC)
-        state = tl.where(has(m, col.FLAGS.PRESENT), tl.where(has(m, col.FLAGS.ALIGNED), 1, 3), 0)
-        found |= state if SPEC.side_by_side == 1 else tl.max(state)
-        start += SPEC.side_by_side
-    if (found == 1) & (count % 8 == 0):
-        _walk(bucket, Elements(first, lanes, lanes < count // 8 * 8), RULE, PASS, SPEC, True)
+    found = _survey(bucket, size * 0, SPEC)
+    if not SPEC.all_at_once:
+        start = size * 0 + SPEC.side_by_side
+        while start < size:
+            found |= _survey(bucket, start, SPEC)
+            start += SPEC.side_by_side
+    if (found == 1) & (count % SPEC.grain == 0):
+        _walk(
+            bucket,
+            _elements(first, count // SPEC.grain * SPEC.grain, SPEC.span),
+            RULE,
+            PASS,
+            SPEC,
+            True,
+        )
     elif found != 0:
-        _walk(bucket, Elements(first, lanes, lanes < count), RULE, PASS, SPEC, False)
+        done = count * 0
+        while done < count:
+            at = _elements(first + done, count - done, SPEC.piece)
+            _walk(bucket, at, RULE, PASS, SPEC, False)
+            done += SPEC.piece

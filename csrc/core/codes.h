@@ -12,6 +12,38 @@ namespace mmopt::MMOPT_TARGET {
 
 constexpr uint32_t kInfinityBits = 0x7F800000, kLeastNormalBits = 0x00800000;
 
+// A GPU shifts and masks at half the rate at which it multiplies, and picks any byte for free. So
+// there a code is made in the top byte of its word. The results are the same.
+#ifdef MMOPT_GPU
+constexpr int kCodePlace = 24;
+
+MMOPT_INLINE Words to_code(Words bits, uint32_t base, int dropped, Words noise) {
+  return shift_and_add(bits, 24 - dropped, (noise << 8) - words(base << (24 - dropped)));
+}
+
+// A signed code is a float32 with its exponent cut short, and subnormals cost nothing here.
+MMOPT_INLINE Floats from_signed_code(const Raw& raw, Words unit) {
+  return as_floats((signed_low8(raw) << 20) & 0x87F00000) * splat(0x1p127f) * as_floats(unit);
+}
+#else
+constexpr int kCodePlace = 0;
+
+MMOPT_INLINE Words shift_and_add(Words x, int n, Words addend) { return (x << n) + addend; }
+
+MMOPT_INLINE Words to_code(Words bits, uint32_t base, int dropped, Words noise) {
+  return (bits - words(base) + (noise << (dropped - 16))) >> dropped;
+}
+
+MMOPT_INLINE Floats from_signed_code(const Raw& raw, Words unit) {
+  const Words code = low8(raw);
+  const Floats moved = as_floats(((code & words(0x7F)) << 20) + unit);
+  const Floats above = moved - as_floats(unit);
+  return as_floats(as_words(smaller(moved, above + above)) | ((code << 24) & words(0x80000000)));
+}
+#endif
+
+MMOPT_INLINE Words placed(uint32_t code) { return words(code << kCodePlace); }
+
 // For second moments: 0 is exactly 0, and the codes up to kTop are evenly spaced bit patterns that
 // end at the block's largest value. What lies below them becomes 1, so an update errs on the small
 // side.
@@ -24,10 +56,11 @@ struct PositiveCodes {
   static MMOPT_INLINE uint32_t range_of(uint32_t least, uint32_t most) {
     least = least < kLeastNormalBits ? kLeastNormalBits : least;
     most = most < least ? least : most;
-    int shift = 16;
+    // One bit fewer is dropped for each shift at which the codes would still reach down to `least`.
+    int shift = Codes::kMostShift;
     MMOPT_UNROLL
     for (int s = 16; s < Codes::kMostShift; ++s) {
-      shift += ((most + (1 << s) - 1) >> s) - (least >> s) >= Codes::kTop;
+      shift -= (most - 1 - (least >> s << s) - ((Codes::kTop - 1) << s)) >> 31;
     }
     return ((((most + (1 << shift) - 1) >> shift) - Codes::kTop) << shift) | shift;
   }
@@ -37,16 +70,17 @@ struct PositiveCodes {
     const uint32_t base = range & ~0xFFFFu, first = base + (1 << shift);
     const uint32_t floor = int32_t(first) < int32_t(kLeastNormalBits) ? kLeastNormalBits : first;
     const Words size = size_of(x);
-    const Words kept = larger(size, words(floor)) - words(base) + (noise << (shift - 16));
-    const Words code = zero_unless(size != words(0), kept >> shift);
+    const Words code =
+        zero_unless(size != words(0), to_code(larger(size, words(floor)), base, shift, noise));
     if (!(range & Codes::kSpecial)) return code;
     const Mask infinite = size == words(kInfinityBits);
     return select(size < words(kInfinityBits), code,
-                  select(infinite, words(Codes::kInfinity), words(Codes::kNan)));
+                  select(infinite, placed(Codes::kInfinity), placed(Codes::kNan)));
   }
 
-  static MMOPT_INLINE Floats decode(Words code, uint32_t range) {
-    const Words bits = (code << (range & Codes::kShift)) + words(range & ~0xFFFFu);
+  static MMOPT_INLINE Floats decode(const Raw& raw, uint32_t range) {
+    const Words code = low8(raw);
+    const Words bits = shift_and_add(code, range & Codes::kShift, words(range & ~0xFFFFu));
     const Floats x = as_floats(zero_unless(code != words(0), bits));
     if (!(range & Codes::kSpecial)) return x;
     const Floats finite = select(code == words(Codes::kNan), not_a_number(), x);
@@ -60,7 +94,7 @@ struct SignedCodes {
   static constexpr int kFormat = Format::kSigned8;
   static constexpr int kDropped = 20;
 
-  static MMOPT_INLINE Words size_of(Floats x) { return magnitude_bits(x); }
+  static MMOPT_INLINE Words size_of(Floats x) { return as_words(magnitude(x)); }
 
   // The unit is at least 2^-123, so that the smallest code is a normal float32.
   static MMOPT_INLINE uint32_t range_of(uint32_t /*least*/, uint32_t most) {
@@ -69,25 +103,20 @@ struct SignedCodes {
   }
 
   static MMOPT_INLINE Words encode(Floats x, uint32_t range, Words noise) {
-    const Words unit = words(range & ~0xFFFFu);
+    const uint32_t unit = range & ~0xFFFFu;
     const Floats size = magnitude(x);
-    const Floats moved = multiply_add<true>(size, splat(0.5f), as_floats(unit));
-    const Words kept = as_words(larger(size, moved)) - unit + (noise << (kDropped - 16));
-    const Words bare = kept >> kDropped;
-    const Words code = bare | ((as_words(x) >> 24) & words(0x80));
+    const Floats moved = multiply_add<true>(size, splat(0.5f), as_floats(words(unit)));
+    const Words bare = to_code(as_words(larger(size, moved)), unit, kDropped, noise);
+    const Words code = bare | ((as_words(x) >> (24 - kCodePlace)) & placed(0x80));
     if (!(range & Codes::kSpecial)) return code;
-    return select(size < as_floats(words(kInfinityBits)), zero_unless(bare != words(0), code),
-                  words(Codes::kSignedNan));
+    const Words finite = zero_unless((bare >> kCodePlace) != words(0), code);
+    return select(size < as_floats(words(kInfinityBits)), finite, placed(Codes::kSignedNan));
   }
 
-  static MMOPT_INLINE Floats decode(Words code, uint32_t range) {
-    const Words unit = words(range & ~0xFFFFu);
-    const Floats moved = as_floats(((code & words(0x7F)) << kDropped) + unit);
-    const Floats above = moved - as_floats(unit);
-    const Words size = as_words(smaller(moved, above + above));
-    const Floats x = as_floats(size | ((code << 24) & words(0x80000000)));
+  static MMOPT_INLINE Floats decode(const Raw& raw, uint32_t range) {
+    const Floats x = from_signed_code(raw, words(range & ~0xFFFFu));
     if (!(range & Codes::kSpecial)) return x;
-    return select(code == words(Codes::kSignedNan), not_a_number(), x);
+    return select(low8(raw) == words(Codes::kSignedNan), not_a_number(), x);
   }
 };
 

@@ -9,6 +9,12 @@
 
 namespace mmopt::MMOPT_TARGET {
 
+#ifdef MMOPT_GPU
+constexpr bool kOnGpu = true;
+#else
+constexpr bool kOnGpu = false;
+#endif
+
 // An array of n items. C++ has none of length 0.
 template <class T, int n>
 using ArrayOf = T[n ? n : 1];

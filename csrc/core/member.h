@@ -80,12 +80,12 @@ class Member {
     }
     Operands x;
     x.param = param.decode(raw_param);
-    x.grad = grad.decode(raw_grad);
+    x.grad = wants_grad ? grad.decode(raw_grad) : splat(0);
     MMOPT_UNROLL
     for (int i = 0; i < kSlots; ++i) {
       x.slots[i] = !is_coded(i)     ? slot(i).decode(raw[i])
-                   : is_positive(i) ? PositiveCodes::decode(low8(raw[i]), ranges[i])
-                                    : SignedCodes::decode(low8(raw[i]), ranges[i]);
+                   : is_positive(i) ? PositiveCodes::decode(raw[i], ranges[i])
+                                    : SignedCodes::decode(raw[i], ranges[i]);
     }
     return x;
   }

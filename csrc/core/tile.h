@@ -13,6 +13,7 @@ namespace mmopt::MMOPT_TARGET {
 template <class Rule, int kVariant, bool kPeers>
 class Tile {
   using Tensor = Member<Rule, kVariant>;
+  static constexpr bool kRough = Known<kVariant>::kRough;
 
  public:
   MMOPT_INLINE Tile(const Launch& launch, int64_t tile, Pool& pool)
@@ -29,7 +30,7 @@ class Tile {
   // Takes the rule's sums, and stores nothing else: `update` repeats the arithmetic, which moves
   // no more bytes than keeping the intermediate would.
   MMOPT_INLINE void measure() {
-    const bool sharing = share();
+    share();
     const int64_t tiles = (tasks_->row().numel + span_ - 1) / span_;
     for_each_member([&](const Tensor& member, int index, int turn) {
       ArrayOf<Sum, Rule::kSums> sums;
@@ -38,7 +39,7 @@ class Tile {
         member.spread_coefs(coefs);
         for (int pack = 0; pack < walk_.packs(); ++pack) {
           const Cursor at = walk_.at(pack);
-          auto x = operands<Rule::kMeasureReads>(member, at, pack, turn, sharing);
+          auto x = operands<Rule::kMeasureReads>(member, at, pack, turn);
           ArrayOf<Floats, Rule::kSums> terms;
           Rule::template measure<false>(coefs, x.param, x.grad, x.slots, terms);
           MMOPT_UNROLL
@@ -55,20 +56,24 @@ class Tile {
   }
 
   MMOPT_INLINE void update() {
-    const bool sharing = share();
-    const float sync = kPeers && launch_.roles & Role::kSyncs ? float(decided().sync) : 0;
-    const bool gathers = sync && !launch_.pool;
+    share();
+    if (kPeers && launch_.roles & Role::kSyncs && float(decided().sync)) due_ |= kSyncs;
     // A CPU gathers each weight while it is in L1. A GPU has no registers for the sums until later.
-    const bool gathers_early = gathers && !pool_.holds(0);
+    const bool gathers_early = gathers() && !pool_.holds(0);
     if (gathers_early) pool_.start_weights(walk_);
-    for_each_member([&](const Tensor& member, int /*index*/, int turn) {
-      if (member.has(TensorFlags::kSteps))
-        step(member, turn, sharing, gathers && pool_.holds(turn));
+    for_each_member([&](const Tensor& member, int index, int turn) {
+      if (member.has(TensorFlags::kSteps)) step(member, turn);
       if (gathers_early) gather_weight(member, turn);
-      if (!sync) average(member);
+      if (!is_due(kSyncs) && member.has(TensorFlags::kAverages)) average(index);
     });
-    if (gathers && !gathers_early) gather_weights();
-    if (sync) blend_weights(sync, gathers);
+    if (!is_due(kSyncs)) return;
+    if (gathers()) {
+      if (!gathers_early) gather_weights();
+      pool_.combine_weights(walk_);
+    } else {
+      receive(true);
+    }
+    blend_weights();
   }
 
   // Writes this rank's part of the pool, for an all-reduce to complete.
@@ -90,6 +95,12 @@ class Tile {
   }
 
  private:
+  // Gradients are pooled; enough members gave for them to be blended; weights are blended.
+  static constexpr int kShares = 1, kBlends = 2, kSyncs = 4;
+
+  MMOPT_INLINE bool is_due(int what) const { return kPeers && due_ & what; }
+  MMOPT_INLINE bool gathers() const { return is_due(kSyncs) && !launch_.pool; }
+
   MMOPT_INLINE const ModelRow& decided() const { return *global<const ModelRow>(launch_.models); }
 
   MMOPT_INLINE const MemberRow& member_row(int index) const {
@@ -102,29 +113,59 @@ class Tile {
     return global<float>(launch_.pool_totals) + 2 * member_row(0).stream_bucket;
   }
 
+  // The pool that the ranks have completed.
+  MMOPT_INLINE void receive(bool weights) {
+    pool_.weight = stream_totals()[0], pool_.members = int(stream_totals()[1]);
+    for (int pack = 0; pack < walk_.packs(); ++pack) {
+      const Cursor at = walk_.at(pack);
+      pool_.sum(pack) = as_floats(fetch32(stream(), at));
+      if (weights) pool_.importance(pack) = as_floats(fetch32(stream() + launch_.pool_plane, at));
+    }
+  }
+
+  MMOPT_INLINE int index_of(int turn) const {
+    return kPeers ? walk_.first_member() + turn * walk_.member_stride() : turn;
+  }
+
+  // Among peers a GPU has too few registers to keep addresses through exact arithmetic.
+  MMOPT_INLINE Tensor found_again(const Tensor& member, int turn) {
+    if (!(kPeers && kOnGpu && !kRough)) return member;
+    walk_.forget(due_);
+    return Tensor(tasks_[index_of(turn)]);
+  }
+
   // This worker's members. `turn` counts them.
   template <class Body>
-  MMOPT_INLINE void for_each_member(const Body& body) const {
-    int turn = 0;
+  MMOPT_INLINE void for_each_member(const Body& body) {
     MMOPT_NO_UNROLL
-    for (int i = kPeers ? walk_.first_member() : 0; i < members_; i += walk_.member_stride()) {
-      const Task<Rule> task = read_only(tasks_ + i);
-      body(Tensor(task), i, turn++);
+    for (int turn = 0;; ++turn) {
+      if (kPeers) walk_.forget(due_);
+      const int index = index_of(turn);
+      if (index >= members_) return;
+      if constexpr (kPeers && kOnGpu) {
+        body(Tensor(tasks_[index]), index, turn);  // a copy would take too many registers
+      } else {
+        const Task<Rule> task = read_only(tasks_ + index);
+        body(Tensor(task), index, turn);
+      }
     }
   }
 
   // A finite norm has vouched for each gradient that is given, so no element needs a check.
   MMOPT_INLINE void gather_gradients() {
+    // Four packs of float32 would not leave a GPU enough registers.
+    constexpr int kAtOnce = Known<kVariant>::kWeights == Format::kBfloat16 ? kBatch : 2;
     constexpr int kWanted = TensorFlags::kGives | TensorFlags::kSteps;
     pool_.start_gradients(walk_);
     const int stride = walk_.member_stride();
+    MMOPT_NO_UNROLL
     for (int i = walk_.first_member(), turn = 0; i < members_;
-         i += kBatch * stride, turn += kBatch) {
-      Gradient<kVariant> grads[kBatch];
-      float weights[kBatch];
-      Array params[kBatch];
+         i += kAtOnce * stride, turn += kAtOnce) {
+      Gradient<kVariant> grads[kAtOnce];
+      float weights[kAtOnce];
+      Array params[kAtOnce];
       MMOPT_UNROLL
-      for (int k = 0; k < kBatch; ++k) {
+      for (int k = 0; k < kAtOnce; ++k) {
         const bool exists = i + k * stride < members_;
         const Task<Rule>& task = tasks_[exists ? i + k * stride : i];
         grads[k] = Gradient<kVariant>::of(task), weights[k] = task.factors.weight;
@@ -134,19 +175,21 @@ class Tile {
       }
       for (int pack = 0; pack < walk_.packs(); ++pack) {
         const Cursor at = walk_.at(pack);
-        Raw raw[kBatch];
+        Raw raw[kAtOnce];
         MMOPT_UNROLL
-        for (int k = 0; k < kBatch; ++k) {
+        for (int k = 0; k < kAtOnce; ++k) {
           if (grads[k].flags & kWanted) raw[k] = grads[k].array.fetch(at);
           params[k].prefetch(at.first);  // or a CPU's memory would idle in this loop
         }
         Floats sum = pool_.sum(pack);
         MMOPT_UNROLL
-        for (int k = 0; k < kBatch; ++k) {
+        for (int k = 0; k < kAtOnce; ++k) {
           if (!(grads[k].flags & kWanted)) continue;
           const Floats grad = grads[k].decode(raw[k]);
           if (pool_.holds(turn + k)) pool_.hold(turn + k, grad);
-          if (grads[k].flags & TensorFlags::kGives) sum = sum + grad * splat(weights[k]);
+          if (grads[k].flags & TensorFlags::kGives) {
+            sum = multiply_add<kRough>(grad, splat(weights[k]), sum);
+          }
         }
         pool_.sum(pack) = sum;
       }
@@ -154,53 +197,48 @@ class Tile {
     pool_.combine_gradients(walk_);
   }
 
-  // Leaves the shared gradient as the pool's target. Returns whether sharing is due; if too few
-  // members gave, `blends_` is false.
-  MMOPT_INLINE bool share() {
-    if (!kPeers || !(launch_.roles & Role::kShares) || !decided().share_due) return false;
+  // Leaves the shared gradient as the pool's target.
+  MMOPT_INLINE void share() {
+    if (!kPeers || !(launch_.roles & Role::kShares) || !decided().share_due) return;
     if (launch_.pool) {
-      pool_.weight = stream_totals()[0], pool_.members = int(stream_totals()[1]);
+      receive(false);
     } else {
       gather_gradients();
     }
-    blends_ = pool_.members > 1 && pool_.weight > 0;
-    if (!blends_) return true;
+    due_ = pool_.members > 1 && pool_.weight > 0 ? kShares | kBlends : kShares;
+    if (!is_due(kBlends)) return;
     const bool divides = !global<const Header>(launch_.header)->share_sum;
     const Floats factor = splat(divides ? 1 / pool_.weight : 1);
     for (int pack = 0; pack < walk_.packs(); ++pack) {
-      const Floats sum =
-          launch_.pool ? as_floats(fetch32(stream(), walk_.at(pack))) : pool_.sum(pack);
-      pool_.set_target(pack, sum * factor);
+      pool_.set_target(pack, pool_.sum(pack) * factor);
     }
-    return true;
   }
 
   template <int kReads>
-  MMOPT_INLINE auto operands(const Tensor& member, const Cursor& at, int pack, int turn,
-                             bool sharing) const {
-    const bool held = sharing && !launch_.pool && pool_.holds(turn);
+  MMOPT_INLINE auto operands(const Tensor& member, const Cursor& at, int pack, int turn) const {
+    const bool held = is_due(kShares) && !launch_.pool && pool_.holds(turn);
     auto x = member.template load<kReads>(at, !held);
-    if (!sharing) return x;
+    if (!is_due(kShares)) return x;
     member.grad.array.prefetch(at.first + span_);  // for the next pool
     if (held) x.grad = pool_.held(turn);
-    if (const float ratio = member.task.factors.share; blends_ && ratio != 0) {
-      x.grad = x.grad + splat(ratio) * (pool_.target(pack) - x.grad);
+    if (const float ratio = member.task.factors.share; is_due(kBlends) && ratio != 0) {
+      x.grad = multiply_add<kRough>(splat(ratio), pool_.target(pack) - x.grad, x.grad);
     }
     return x;
   }
 
   // A tuned rule's whole, aligned packs get code of their own, with no branch between its loads.
-  MMOPT_INLINE void step(const Tensor& member, int turn, bool sharing, bool holds) {
+  MMOPT_INLINE void step(const Tensor& member, int turn) {
     if constexpr (Rule::kTuned && kVariant != Variant::kAny) {
       if (walk_.is_whole(member.has(TensorFlags::kAligned))) {
-        return step<true>(member, turn, sharing, holds);
+        return step<true>(member, turn);
       }
     }
-    step<false>(member, turn, sharing, holds);
+    step<false>(member, turn);
   }
 
   template <bool kWhole>
-  MMOPT_INLINE void step(const Tensor& member, int turn, bool sharing, bool holds) {
+  MMOPT_INLINE void step(const Tensor& member, int turn) {
     const auto cursor = [&](int pack) { return kWhole ? walk_.at(pack).whole() : walk_.at(pack); };
     const bool writes = Rule::kWritesParam && member.has(TensorFlags::kWritable);
     ArrayOf<Floats, Rule::kCoefs> coefs;
@@ -211,17 +249,19 @@ class Tile {
       const int packs = int(lesser(run, walk_.packs() - first));
       ArrayOf<Floats[kBlockPacks], Tensor::kMayHaveCodes * Rule::kSlots> coded;
       for (int pack = first; pack < first + packs; ++pack) {
+        auto x = operands<Rule::kUpdateReads>(member, cursor(pack), pack, turn);
+        Rule::template update<kRough>(coefs, x.param, x.grad, x.slots);
+        const Tensor out = found_again(member, turn);
         const Cursor at = cursor(pack);
-        auto x = operands<Rule::kUpdateReads>(member, at, pack, turn, sharing);
-        Rule::template update<Known<kVariant>::kRough>(coefs, x.param, x.grad, x.slots);
-        const Draws draws = member.draws(at);
-        member.store_state(at, x, draws);
+        const Draws draws = out.draws(at);
+        out.store_state(at, x, draws);
         MMOPT_UNROLL
         for (int i = 0; i < Tensor::kMayHaveCodes * Rule::kSlots; ++i) {
           if (member.is_coded(i)) coded[i][pack - first] = at.zero_beyond(x.slots[i]);
         }
+        const bool holds = gathers() && pool_.holds(turn);
         if (writes && holds) pool_.hold(turn, x.param);
-        if (writes && !holds) member.store_param(at, x.param, draws);
+        if (writes && !holds) out.store_param(at, x.param, draws);
       }
       MMOPT_UNROLL
       for (int i = 0; i < Tensor::kMayHaveCodes * Rule::kSlots; ++i) {
@@ -243,9 +283,14 @@ class Tile {
       member.prefetch_slot(0, at.first + span_);  // sync itself needs only the cache
       const Floats value = held ? pool_.held(turn) : member.load_param(at);
       if (!held && pool_.holds(turn)) pool_.hold(turn, value);
+      Floats &sum = pool_.sum(pack), &total = pool_.importance(pack);
+      if (surely_all_below(value, float(kPoolLimit))) {
+        sum = multiply_add<kRough>(value, importance, sum), total = total + importance;
+        continue;
+      }
       const Mask counts = magnitude(value) < splat(float(kPoolLimit));
-      pool_.sum(pack) = pool_.sum(pack) + zero_unless(counts, value * importance);
-      pool_.importance(pack) = pool_.importance(pack) + zero_unless(counts, importance);
+      sum = sum + zero_unless(counts, value * importance);
+      total = total + zero_unless(counts, importance);
     }
   }
 
@@ -254,39 +299,35 @@ class Tile {
     for_each_member([&](const Tensor& member, int, int turn) { gather_weight(member, turn); });
   }
 
-  MMOPT_INLINE void blend_weights(float ratio, bool gathered) {
-    if (gathered) pool_.combine_weights(walk_);
-    const bool blends = (gathered ? pool_.members : stream_totals()[1]) > 1;
+  MMOPT_INLINE void blend_weights() {
+    const float ratio = float(decided().sync);
     for (int pack = 0; pack < walk_.packs(); ++pack) {
-      const Cursor at = walk_.at(pack);
-      const auto received = [&](int64_t offset) {
-        return as_floats(fetch32(stream() + offset, at));
-      };
-      const Floats sum = gathered ? pool_.sum(pack) : received(0);
-      const Floats importance = gathered ? pool_.importance(pack) : received(launch_.pool_plane);
       // With no importance at all this is NaN: there is no target.
-      pool_.set_target(pack, blends ? divide<false>(sum, importance) : not_a_number());
+      const Floats mean = divide<kRough>(pool_.sum(pack), pool_.importance(pack));
+      pool_.set_target(pack, pool_.members > 1 ? mean : not_a_number());
     }
-    for_each_member([&](const Tensor& member, int /*index*/, int turn) {
-      const bool held = gathered && pool_.holds(turn);
+    for_each_member([&](const Tensor& member, int index, int turn) {
+      const bool held = !launch_.pool && pool_.holds(turn);
       for (int pack = 0; member.has(TensorFlags::kWritable) && pack < walk_.packs(); ++pack) {
         const Cursor at = walk_.at(pack);
         member.prefetch_slot(1, at.first + span_);
         const Floats value = held ? pool_.held(turn) : member.load_param(at);
-        const Floats moved = value + splat(ratio) * (pool_.target(pack) - value);
+        Floats moved = multiply_add<kRough>(splat(ratio), pool_.target(pack) - value, value);
         // A value with no target stays as it is, and so does an infinite one.
-        member.store_param(at, select(moved == moved, moved, value),
-                           member.draws(at, Noise::kSync));
+        if (!surely_all_below(moved, INFINITY)) moved = select(moved == moved, moved, value);
+        member.store_param(at, moved, member.draws(at, Noise::kSync));
       }
-      average(member);
+      if (member.has(TensorFlags::kAverages)) average(index);
     });
   }
 
-  // Of the weight as it was stored, which is still in cache.
-  MMOPT_INLINE void average(const Tensor& member) const {
-    if (!member.has(TensorFlags::kAverages)) return;
-    const Array mean = Array::of<Format::kFloat32>(member.task.row().average);
-    const Floats rate = splat(member.task.factors.average_rate);
+  // Of the weight as it was stored, which is still in cache. The task is read again, to spare the
+  // registers that would keep it.
+  MMOPT_INLINE void average(int index) const {
+    const Task<Rule> task = read_only(tasks_ + index);
+    const Tensor member(task);
+    const Array mean = Array::of<Format::kFloat32>(task.row().average);
+    const Floats rate = splat(task.factors.average_rate);
     for (int pack = 0; pack < walk_.packs(); ++pack) {
       const Cursor at = walk_.at(pack);
       const Floats old = mean.decode(mean.stream(at));
@@ -300,8 +341,8 @@ class Tile {
   const Task<Rule>* const tasks_;
   const int span_, members_;
   const int64_t first_;
-  const Walk walk_;
-  bool blends_ = false;
+  Walk walk_;
+  int due_ = 0;
 };
 
 }  // namespace mmopt::MMOPT_TARGET

@@ -56,6 +56,7 @@ class Walk {
   MMOPT_INLINE int packs() const { return unsigned(size_ + kLanes - 1) / kLanes; }
   MMOPT_INLINE Cursor at(int pack) const { return {first_ + pack * kLanes, size_ - pack * kLanes}; }
   MMOPT_INLINE bool is_whole(bool /*aligned*/) const { return size_ % kLanes == 0; }
+  MMOPT_INLINE void forget(int& /*flags*/) {}
   MMOPT_INLINE int first_member() const { return 0; }
   MMOPT_INLINE int member_stride() const { return 1; }
 

@@ -15,4 +15,9 @@ __device__ __forceinline__ float rough_root(float x) {
   return x;
 }
 
+__device__ __forceinline__ float rough_reciprocal_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 }  // namespace mmopt::gpu

@@ -10,10 +10,19 @@
 #include "layout.h"
 
 #define MMOPT_TARGET gpu
+#define MMOPT_GPU
 #define MMOPT_INLINE __device__ __forceinline__
 #define MMOPT_UNROLL _Pragma("unroll")
 #define MMOPT_NO_UNROLL _Pragma("unroll 1")
 #define MMOPT_UNLIKELY(condition) __builtin_expect(bool(condition), 0)
+
+// For what seldom runs. Inlined everywhere it would be most of the build, but a call costs
+// registers that the tuned kernels do not have.
+#ifdef MMOPT_TUNED
+#define MMOPT_SELDOM static MMOPT_INLINE
+#else
+#define MMOPT_SELDOM static __device__ __noinline__ __attribute__((unused))
+#endif
 
 namespace mmopt::gpu {
 
@@ -109,18 +118,57 @@ MMOPT_INLINE Floats multiply_subtract(const Floats& a, const Floats& b, const Fl
                                 : from.lane[i] - a.lane[i] * b.lane[i]);
 }
 
-// The exact operations would take a zero, as from an unused embedding row, down their slow path.
+// Whether each lane's size is surely between the limits, or is 0 if `kOrZero`.
+template <bool kOrZero>
+MMOPT_INLINE bool surely_within(const Floats& x, float low, float high) {
+  uint32_t least = ~0u;
+  MMOPT_UNROLL
+  for (int i = 0; i < kLanes; ++i) least = min(least, 2 * __float_as_uint(x.lane[i]) - kOrZero);
+  return surely_all_below(x, high) & (least >= 2 * __float_as_uint(low));
+}
+
+// The compiler's own exact operations branch in each lane, and send a zero, as from an unused
+// embedding row, down their slow path. These take the same steps, after one test for the pack
+// that no step can overflow or underflow.
+MMOPT_INLINE float ordinary_quotient(float a, float b) {
+  float reciprocal = rough_reciprocal(b);
+  reciprocal = fmaf(reciprocal, fmaf(-b, reciprocal, 1), reciprocal);
+  const float guess = a * reciprocal;
+  return copysignf(fmaf(reciprocal, fmaf(-b, guess, a), guess), guess);
+}
+
+MMOPT_INLINE float ordinary_root(float x) {
+  const float reciprocal = rough_reciprocal_root(x + 0x1p-126f), guess = x * reciprocal;
+  return copysignf(fmaf(fmaf(-guess, guess, x), reciprocal * 0.5f, guess), guess);
+}
+
+MMOPT_SELDOM float any_quotient(float a, float b) { return a / b; }
+MMOPT_SELDOM float any_root(float x) { return sqrtf(x); }
+
 template <bool kRough>
 MMOPT_INLINE Floats divide(const Floats& a, const Floats& b) {
-  const auto exact = [](float x, float y) { return (x == 0 ? x : 1) * ((x == 0 ? 1 : x) / y); };
-  MMOPT_LANEWISE(Floats,
-                 kRough ? a.lane[i] * rough_reciprocal(b.lane[i]) : exact(a.lane[i], b.lane[i]));
+  const bool ordinary =
+      surely_within<true>(a, 0x1p-90f, 0x1p60f) & surely_within<false>(b, 0x1p-60f, 0x1p30f);
+  if (!kRough && MMOPT_UNLIKELY(!ordinary)) {
+    MMOPT_LANEWISE(Floats, any_quotient(a.lane[i], b.lane[i]));
+  }
+  MMOPT_LANEWISE(Floats, kRough ? a.lane[i] * rough_reciprocal(b.lane[i])
+                                : ordinary_quotient(a.lane[i], b.lane[i]));
 }
 
 template <bool kRough>
 MMOPT_INLINE Floats square_root(const Floats& a) {
-  const auto exact = [](float x) { return (x == 0 ? x : 1) * sqrtf(x == 0 ? 1 : x); };
-  MMOPT_LANEWISE(Floats, kRough ? rough_root(a.lane[i]) : exact(a.lane[i]));
+  if (!kRough && MMOPT_UNLIKELY(!surely_within<true>(a, 0x1p-100f, 0x1p120f))) {
+    MMOPT_LANEWISE(Floats, any_root(a.lane[i]));
+  }
+  MMOPT_LANEWISE(Floats, kRough ? rough_root(a.lane[i]) : ordinary_root(a.lane[i]));
+}
+
+// x * 2^n + addend in one instruction. Seeing a power of two, the compiler would shift and add.
+MMOPT_INLINE Words shift_and_add(const Words& x, int n, const Words& addend) {
+  uint32_t power = 1 << n;
+  asm("" : "+r"(power));
+  return x * power + addend;
 }
 
 MMOPT_INLINE Floats exponential(const Floats& x) { MMOPT_LANEWISE(Floats, expf(x.lane[i])); }

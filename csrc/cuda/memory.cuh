@@ -66,72 +66,90 @@ struct Cursor {
 // A block is kTile / span groups of threads, and each group takes `span` elements of one member.
 //
 // Narrow arrays need a thread's elements `adjacent` to fill a vector. Without them its two runs are
-// set apart, so that each access of a warp is contiguous; but not in a tensor's last warp, where
-// that would leave every thread with part of a pack.
+// set apart, so that in each access eight threads cover one line of cache.
 class Walk {
  public:
   MMOPT_INLINE Walk(int64_t first, int size, int span, bool adjacent)
-      : width_(span / kLanes), groups_log_(__clz(span) - __clz(kTile)) {
-    const int together = min(width_, kWarp), lane = threadIdx.x & (together - 1);
-    const int stretch = (lane_in_group() - lane) * kLanes;
-    left_ = size - stretch, is_full_ = left_ >= together * kLanes;
-    const bool apart = !adjacent && is_full_;
-    const int start = stretch + lane * (apart ? 4 : 8);
-    cursor_ = {first + start, size - start, apart ? 4 * together : 4};
+      : first_(first), size_(size), span_(span), adjacent_(adjacent), thread_(threadIdx.x) {}
+
+  // Has the compiler work out anew all that follows from the thread's number and from `flags`. It
+  // would otherwise keep it from one member to the next, in registers that the rule needs.
+  MMOPT_INLINE void forget(int& flags) {
+    thread_ = threadIdx.x;
+    asm volatile("" : "+r"(thread_), "+r"(flags));
   }
 
-  // These two are the same for all threads of a warp that work on one member.
-  MMOPT_INLINE int packs() const { return left_ > 0; }
-  MMOPT_INLINE bool is_whole(bool aligned) const { return is_full_ && aligned; }
+  // Even if it lies beyond the tensor: out of a true loop the compiler would hoist too much.
+  static MMOPT_INLINE int packs() { return 1; }
 
-  MMOPT_INLINE Cursor at(int /*pack*/) const { return cursor_; }
-  MMOPT_INLINE int width() const { return width_; }
-  MMOPT_INLINE int lane_in_group() const { return threadIdx.x & (width_ - 1); }
-  MMOPT_INLINE int first_member() const { return (threadIdx.x << groups_log_) / kThreads; }
-  MMOPT_INLINE int member_stride() const { return 1 << groups_log_; }
+  MMOPT_INLINE Cursor at(int /*pack*/) const {
+    const int lane = lane_in_group(), start = lane * kLanes - (adjacent_ ? 0 : (lane & 7) * 4);
+    return {first_ + uint32_t(start), size_ - start, adjacent_ ? 4 : 32};
+  }
+
+  // The same for all threads of a warp that work on one member.
+  MMOPT_INLINE bool is_whole(bool aligned) const {
+    return aligned && size_ >= min(span_, ((lane_in_group() | (kWarp - 1)) + 1) * kLanes);
+  }
+
+  MMOPT_INLINE int width() const { return unsigned(span_) / kLanes; }
+  MMOPT_INLINE int lane_in_group() const { return thread_ & (width() - 1); }
+  MMOPT_INLINE int first_member() const { return (thread_ << groups_log()) / kThreads; }
+  MMOPT_INLINE int member_stride() const { return 1 << groups_log(); }
 
  private:
-  int width_, groups_log_, left_;
-  bool is_full_;
-  Cursor cursor_;
+  MMOPT_INLINE int groups_log() const { return __clz(span_) - __clz(kTile); }
+
+  int64_t first_;
+  int size_, span_;
+  bool adjacent_;
+  unsigned thread_;
 };
 
 // Bytes as they lie in memory. Unpacking them would wait for the load.
 using Raw = Words;
 
+// The intrinsics name global memory, which the compiler often fails to infer. They also keep a wide
+// store from being merged with the narrow path's, and split into four.
 MMOPT_INLINE void read128(const void* from, uint32_t* to) {
-  const uint4 quad = *static_cast<const uint4*>(from);
+  const uint4 quad = __ldca(static_cast<const uint4*>(from));
   to[0] = quad.x, to[1] = quad.y, to[2] = quad.z, to[3] = quad.w;
 }
 
 MMOPT_INLINE void write128(void* to, const uint32_t* from) {
-  // A plain store would be merged with the narrow path's, and split into four.
   __stwb(static_cast<uint4*>(to), make_uint4(from[0], from[1], from[2], from[3]));
 }
 
+// For a pack that is cut short, or not aligned.
 template <class Item>
-MMOPT_INLINE Words read_each(const Item* from, const Cursor& at) {
-  MMOPT_LANEWISE(Words, at.has(i) ? from[at.offset(i)] : 0);
+MMOPT_SELDOM Raw read_each(const Item* from, int remaining, int gap) {
+  constexpr int kPerWord = 4 / sizeof(Item);
+  const Cursor at{0, remaining, gap};
+  Raw raw{};
+  MMOPT_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    const uint32_t item = at.has(i) ? from[at.offset(i)] : 0;
+    raw.lane[i / kPerWord] |= item << 32 / kPerWord * (i % kPerWord);
+  }
+  return raw;
 }
 
 template <class Item>
-MMOPT_INLINE void write_each(Item* to, const Cursor& at, const Words& bits) {
+MMOPT_SELDOM void write_each(Item* to, int remaining, int gap, Raw raw) {
+  constexpr int kPerWord = 4 / sizeof(Item);
+  const Cursor at{0, remaining, gap};
   MMOPT_UNROLL
   for (int i = 0; i < kLanes; ++i) {
-    if (at.has(i)) to[at.offset(i)] = Item(bits.lane[i]);
+    if (at.has(i)) to[at.offset(i)] = raw.lane[i / kPerWord] >> 32 / kPerWord * (i % kPerWord);
   }
 }
 
 // Selectors of __byte_perm that join parts of two words.
-constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632, kEvenBytes = 0x6420;
+constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632, kOddBytes = 0x7531;
 
 MMOPT_INLINE Raw join_pairs(const Words& x, uint32_t selector) {
   MMOPT_LANEWISE(Raw,
                  i < 4 ? __byte_perm(x.lane[2 * i % 8], x.lane[(2 * i + 1) % 8], selector) : 0);
-}
-
-MMOPT_INLINE Raw pack_bytes(const Words& x) {
-  return join_pairs(join_pairs(x, kLowHalves), kEvenBytes);
 }
 
 MMOPT_INLINE Words high16(const Raw& raw) {
@@ -146,12 +164,16 @@ MMOPT_INLINE Words low8(const Raw& raw) {
   MMOPT_LANEWISE(Words, __byte_perm(raw.lane[i / 4], 0, 0x4440 + i % 4));
 }
 
+MMOPT_INLINE Words signed_low8(const Raw& raw) {
+  MMOPT_LANEWISE(Words, int8_t(raw.lane[i / 4] >> 8 * (i % 4)));
+}
+
 // Other warps hide a GPU's latency.
 MMOPT_INLINE void prefetch_line(int64_t /*address*/) {}
 
 MMOPT_INLINE Raw fetch32(int64_t address, const Cursor& at) {
   const uint32_t* from = global<const uint32_t>(address) + at.first;
-  if (!at.is_vector(address)) return read_each(from, at);
+  if (!at.is_vector(address)) return read_each(from, at.remaining, at.gap);
   Raw raw;
   read128(from, raw.lane);
   read128(from + at.gap, raw.lane + 4);
@@ -160,7 +182,7 @@ MMOPT_INLINE Raw fetch32(int64_t address, const Cursor& at) {
 
 MMOPT_INLINE Raw fetch16(int64_t address, const Cursor& at) {
   const uint16_t* from = global<const uint16_t>(address) + at.first;
-  if (!at.is_vector(address)) return join_pairs(read_each(from, at), kLowHalves);
+  if (!at.is_vector(address)) return read_each(from, at.remaining, at.gap);
   Raw raw{};
   read128(from, raw.lane);
   return raw;
@@ -168,21 +190,21 @@ MMOPT_INLINE Raw fetch16(int64_t address, const Cursor& at) {
 
 MMOPT_INLINE Raw fetch8(int64_t address, const Cursor& at) {
   const uint8_t* from = global<const uint8_t>(address) + at.first;
-  if (!at.is_vector(address)) return pack_bytes(read_each(from, at));
-  const uint2 pair = *reinterpret_cast<const uint2*>(from);
+  if (!at.is_vector(address)) return read_each(from, at.remaining, at.gap);
+  const uint2 pair = __ldca(reinterpret_cast<const uint2*>(from));
   return {pair.x, pair.y};
 }
 
 MMOPT_INLINE void store32(int64_t address, const Cursor& at, const Words& bits) {
   uint32_t* to = global<uint32_t>(address) + at.first;
-  if (!at.is_vector(address)) return write_each(to, at, bits);
+  if (!at.is_vector(address)) return write_each(to, at.remaining, at.gap, bits);
   write128(to, bits.lane);
   write128(to + at.gap, bits.lane + 4);
 }
 
 MMOPT_INLINE void store16(int64_t address, const Cursor& at, const Raw& raw) {
   uint16_t* to = global<uint16_t>(address) + at.first;
-  if (!at.is_vector(address)) return write_each(to, at, low16(raw));
+  if (!at.is_vector(address)) return write_each(to, at.remaining, at.gap, raw);
   write128(to, raw.lane);
 }
 
@@ -194,10 +216,11 @@ MMOPT_INLINE void store_low16(int64_t address, const Cursor& at, const Words& bi
   store16(address, at, join_pairs(bits, kLowHalves));
 }
 
+// Each code is the top byte of its word.
 MMOPT_INLINE void store8(int64_t address, const Cursor& at, const Words& codes) {
   uint8_t* to = global<uint8_t>(address) + at.first;
-  if (!at.is_vector(address)) return write_each(to, at, codes);
-  const Raw raw = pack_bytes(codes);
+  const Raw raw = join_pairs(join_pairs(codes, kHighHalves), kOddBytes);
+  if (!at.is_vector(address)) return write_each(to, at.remaining, at.gap, raw);
   __stwb(reinterpret_cast<uint2*>(to), make_uint2(raw.lane[0], raw.lane[1]));
 }
 

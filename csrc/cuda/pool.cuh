@@ -67,10 +67,9 @@ class Pool {
   }
 
   static MMOPT_INLINE Floats joined(const float* planes, int plane, int lane) {
-    Words bits;
-    read128(planes + 4 * lane, bits.lane);
-    read128(planes + plane + 4 * lane, bits.lane + 4);
-    return as_floats(bits);
+    const uint4 low = *reinterpret_cast<const uint4*>(planes + 4 * lane);
+    const uint4 high = *reinterpret_cast<const uint4*>(planes + plane + 4 * lane);
+    return as_floats({low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w});
   }
 
   // Adds `x` over the groups, in their order. Every thread of the block must call this.

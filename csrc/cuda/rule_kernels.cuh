@@ -12,9 +12,10 @@
 
 namespace mmopt::gpu {
 
-// Four blocks on a multiprocessor leave each thread 64 registers, which the tuned kernels fit.
+// Four blocks on a multiprocessor leave each thread 64 registers, which the tuned kernels fit. Two
+// leave it 128.
 template <class Rule, int kVariant>
-constexpr int kResidentBlocks = Rule::kTuned && kVariant != Variant::kAny ? 4 : 1;
+constexpr int kResidentBlocks = Rule::kTuned && kVariant != Variant::kAny ? 4 : 2;
 
 template <class Rule>
 __global__ void __launch_bounds__(kThreads) prepare_kernel(const Launch launch, bool commit) {
@@ -26,7 +27,7 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(const Launch launch, 
 }
 
 template <class Rule, int kVariant, bool kPeers>
-__global__ void __launch_bounds__(kThreads) measure_kernel(const Launch launch) {
+__global__ void __launch_bounds__(kThreads, 2) measure_kernel(const Launch launch) {
   Pool pool;
   Tile<Rule, kVariant, kPeers>(launch, blockIdx.x, pool).measure();
 }
@@ -38,18 +39,22 @@ __global__ void __launch_bounds__(kThreads, (kResidentBlocks<Rule, kVariant>))
   Tile<Rule, kVariant, kPeers>(launch, blockIdx.x, pool).update();
 }
 
-// Calls `body` with the variant and whether there are peers, as constants. With peers, only a tuned
-// rule's float32 and bfloat16 have kernels of their own.
+// Calls `body` with the variant and whether there may be peers, as constants. Each kernel adds to
+// the build, so what is less common shares the one that can do anything.
 template <class Rule, class Body>
 void with_kernel_traits(const Launch& launch, const Body& body) {
+  const auto alone = [&](auto variant) {
+    body(variant,
+         std::bool_constant < !Rule::kTuned && decltype(variant)::value == Variant::kAny > {});
+  };
   const auto among_peers = [&](auto variant) { body(variant, std::true_type{}); };
-  if (launch.bucket_size == 1 && !launch.pool) {
-    with_variant<Rule::kTuned>(launch.variant,
-                               [&](auto variant) { body(variant, std::false_type{}); });
-  } else if constexpr (Rule::kTuned) {
+  const bool is_alone = launch.bucket_size == 1 && !launch.pool;
+  if constexpr (Rule::kTuned) {
+    if (is_alone) return with_variant<true>(launch.variant, alone);
     with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, among_peers);
   } else {
-    with_variant_among<>(launch.variant, among_peers);
+    if (!is_alone) return with_variant_among<>(launch.variant, among_peers);
+    with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, alone);
   }
 }
 

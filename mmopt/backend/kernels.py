@@ -49,14 +49,14 @@ MakeLauncher: TypeAlias = Callable[[Rule, dict[str, int], Context], Any]
 
 
 def variant_of(home: Home, rule: Rule) -> Variant:
-    """The best kernel that `rule` has for these tensors, if their gradients are as their weights."""
+    """The best kernel that `rule` can have for these tensors, if gradients are as their weights."""
     storage = home.storage
     coded = bool(storage.coded) and rule is home.rule
     key = storage.dtype, storage.state_dtype, bool(storage.master_key), coded
     variant = _VARIANTS.get(key, Variant.ANY)
     rounds_as_built = storage.stochastic or storage.dtype == torch.float32
-    is_built = variant == Variant.FLOAT32 or (rule in TUNED.values() and rounds_as_built)
-    return variant if is_built else Variant.ANY
+    is_built = variant <= Variant.BFLOAT16 or rule in TUNED.values()
+    return variant if is_built and rounds_as_built else Variant.ANY
 
 
 def span_of(members: int, backend: str, needs_blocks: bool) -> int:

@@ -16,7 +16,7 @@ from .expressions import INFIX, assignments, with_multiply_adds
 from .traits import traits_of
 
 CUDA_PARTS = 8
-"""Sources that the rules' CUDA kernels are dealt to. CMakeLists.txt lists them."""
+"""Sources for the rules' CUDA kernels, the first for the tuned. CMakeLists.txt lists them."""
 
 _COMMON = INFIX | {"max": "maximum({}, {})", "min": "minimum({}, {})", "sign": "sign({})"}
 _UNIFORM = _COMMON | {
@@ -185,9 +185,12 @@ def generated_files(rules: Sequence[Rule]) -> dict[str, str]:
         "rule_list.h": f"#pragma once\n#define MMOPT_FOR_EACH_RULE(X) {listed}\n",
         "rules.h": '#include "rule_list.h"\n' + _header("mmopt::MMOPT_TARGET::rules", structs),
     }
-    for part in range(CUDA_PARTS):
-        defined = "".join(f"MMOPT_DEFINE_KERNELS({r.name})\n" for r in rules[part::CUDA_PARTS])
-        files[f"rules_{part}.cu"] = (
+    tuned = [rule for rule in rules if rule in TUNED.values()]
+    others = [rule for rule in rules if rule not in tuned]
+    parts = [tuned, *(others[part :: CUDA_PARTS - 1] for part in range(CUDA_PARTS - 1))]
+    for number, part in enumerate(parts):
+        defined = "".join(f"MMOPT_DEFINE_KERNELS({rule.name})\n" for rule in part)
+        files[f"rules_{number}.cu"] = "#define MMOPT_TUNED\n" * (part is tuned) + (
             f'#include "cuda/rule_kernels.cuh"\nnamespace mmopt::gpu {{\n{defined}}}\n'
         )
     return files

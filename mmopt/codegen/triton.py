@@ -13,7 +13,10 @@ from .expressions import INFIX, assignments
 POLICY_INPUTS = (Header, ModelArgs, ModelRow, "grad_scale", "found_inf", "squares")
 """A pointer to a row of each table, then three values."""
 
-_IMPORTS = "import triton\nimport triton.language as tl\n"
+_IMPORTS = """import triton
+import triton.language as tl
+from mmopt.triton_kernels.instructions import rough_reciprocal
+"""
 # tl.maximum treats NaN one way in the interpreter and another on a GPU.
 _COMMON = INFIX | {
     "max": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
@@ -40,6 +43,7 @@ _ROUGH = _COMMON | {
     "param": "x[0]",
     "grad": "x[1]",
     "slot": "x[2 + {index}]",
+    "div": "{} * rough_reciprocal({})",
 }
 # In float32, plain `/` and tl.sqrt compile to approximations. The exact ones would take a zero, as
 # from an unused embedding row, down their slow path.

@@ -182,12 +182,14 @@ def test_subnormal_moments_are_flushed_and_the_mode_is_restored():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_kernel_backends_agree_to_the_bit(target, dtype):
-    """Sums are left out, since each backend adds in its own order."""
+    """Sums are left out, since each backend adds in its own order. So is sync in 16 bits, before
+    which only a CPU rounds, and bfloat16 under stochastic rounding, where a GPU approximates."""
     if target.name not in ("cuda", "triton"):
         pytest.skip("compares a GPU backend with the CPU's")
     ours = [make_params([(2100,), (5,)], target.device, dtype) for _ in "ab"]
     theirs = [copies(model, device="cpu") for model in ours]
-    options = {**ADAM, "betas": (0.5, 0.75), "sync_frequency": 1}
+    options = {**ADAM, "betas": (0.5, 0.75), "stochastic_rounding": dtype != torch.bfloat16}
+    options |= {"sync_frequency": 1} if dtype == torch.float32 else {"sync_ratio": 0}
     optimizers = (
         multi(ours, target, **options),
         multi(theirs, target._replace(backend="cpu"), **options),
@@ -265,3 +267,34 @@ def test_gradients_are_unscaled_after_a_scalers_step(target, kind, exponent):
         scaled_step(optimizer, exponent, target.device)
         reference.check()
         assert_same([wide(param.grad) for param in a + b], unscaled)
+
+
+def step_beside_the_cpu(target, param, grad, **options):
+    """The weight and the moments after a step on `target`, each paired with the CPU's."""
+    if target.name not in ("cuda", "triton"):
+        pytest.skip("compares a GPU backend with the CPU's")
+    results = []
+    for backend, device in ((target.backend, target.device), ("cpu", "cpu")):
+        weight = param.to(device, copy=True).requires_grad_()
+        weight.grad = grad.to(device)
+        optimizer = mmopt.Adam([weight], backend=backend, betas=(0.5, 0.75), **options)
+        optimizer.step()
+        moments = (optimizer.state[weight][key] for key in ("exp_avg", "exp_avg_sq"))
+        results.append([tensor.detach().cpu() for tensor in (weight, *moments)])
+    return zip(*results, strict=True)
+
+
+def test_a_gpus_roots_and_quotients_are_exact_at_every_size(target):
+    grad = (1 + torch.rand(120, 64)) * 2.0 ** torch.arange(-60, 60)[:, None]
+    grad[:, ::2] *= -1
+    grad[:, ::9] = 0
+    for ours, theirs in step_beside_the_cpu(target, torch.zeros_like(grad), grad, lr=1, eps=1e-25):
+        assert torch.equal(ours, theirs)
+
+
+def test_a_gpus_approximations_seldom_change_a_bfloat16(target):
+    """They are 2^14 times finer than its spacing, and the noise is the same."""
+    param, grad = torch.randn(2, 8192).bfloat16()
+    for ours, theirs in step_beside_the_cpu(target, param, grad, lr=0.01):
+        assert (ours != theirs).sum() <= 4
+        torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-8)

@@ -11,6 +11,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
 
@@ -57,6 +58,11 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 template <class T>
 void __stwb(T* to, T value) {
   *to = value;
+}
+
+template <class T>
+T __ldca(const T* from) {
+  return *from;
 }
 
 inline uint4 __ldg(const uint4* from) { return *from; }

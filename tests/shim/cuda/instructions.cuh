@@ -4,7 +4,11 @@
 
 namespace mmopt::gpu {
 
-inline float rough_reciprocal(float x) { return 1 / x; }
-inline float rough_root(float x) { return std::sqrt(x); }
+// As on a GPU, these take subnormals for 0.
+inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? x * 0 : x; }
+
+inline float rough_reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float rough_root(float x) { return std::sqrt(flushed(x)); }
+inline float rough_reciprocal_root(float x) { return 1 / std::sqrt(double(flushed(x))); }
 
 }  // namespace mmopt::gpu
