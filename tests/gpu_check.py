@@ -46,7 +46,8 @@ class Outcome(NamedTuple):
 def rows(target, share_of_cores):
     files = sorted(set(ROOT.glob("tests/test_gpu*.py")) - {ROOT / "tests/test_gpu_distributed.py"})
     workers = int(os.cpu_count() * share_of_cores)
-    return Part(200, [*PYTEST, *files, "tests/kernels", f"--targets={target}", f"-n={workers}"])
+    chosen = [f"--targets={target}", "-k", f"{target} or test_gpu"]
+    return Part(200, [*PYTEST, *files, "tests/kernels", *chosen, f"-n={workers}"])
 
 
 def sanitized(tool, targets):
@@ -198,6 +199,8 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.parts) - {"build", *PARTS}:
         parser.error(f"no part is named {', '.join(unknown)}; there are build, {', '.join(PARTS)}")
+    # A background job ignores SIGINT, and its parts would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["PYTHONUNBUFFERED"] = "1"
     sees_gpu = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]

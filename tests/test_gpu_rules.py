@@ -8,8 +8,9 @@ from reference import assert_near, wide
 import mmopt
 
 pytestmark = pytest.mark.gpu
-# Muon multiplies in another type there, and test_muon.py has it.
-RULES = [name for name in mmopt.available() if name not in ("lookahead", "muon")]
+# Muon multiplies in another type there, and 8-bit state may round to the next code. Each has its
+# own tests.
+RULES = [name for name in mmopt.available() if name not in ("lookahead", "muon", "adamw8bit")]
 FUSED = [name for name in RULES if not mmopt.get(name).rule.whole]
 SHAPES = [(3, 1500), (7,)]  # whole tiles, a part of one, and less than a pack
 
