@@ -13,6 +13,7 @@ from helpers import (
     make_params,
     multi,
     params_of,
+    shapes_for,
     through_disk,
 )
 from reference import assert_same
@@ -148,9 +149,9 @@ def updates(name, kinds, steps, target=None, **options):
     weights, grads = torch.zeros(2, *shape, device=device), torch.zeros(shape, device=device)
     optimizers = []
     for rows, state_dtype in zip(weights, (None, "int8"), strict=True):
-        params = [nn.Parameter(row) for row in rows]
+        params = [nn.Parameter(row.view(64, -1)) for row in rows]
         for param, grad in zip(params, grads, strict=True):
-            param.grad = grad
+            param.grad = grad.view_as(param)
         optimizers.append(mmopt.create(name, params, state_dtype=state_dtype, **options))
     for step in range(steps):
         grads.copy_(torch.stack(list(kinds(step / steps).values())))
@@ -324,7 +325,7 @@ def test_a_run_resumes_to_the_same_bits(target, layout):
 @pytest.mark.parametrize("name", [*FUSED, "lookahead"])
 def test_every_fused_rule_resumes(name):
     options = {"momentum": 0.9} if name in ("sgd", "sgdw", "pid", "qhm", "rmsprop") else {}
-    params = make_params(SHAPES)
+    params = make_params(shapes_for(name, SHAPES))
     source = train(mmopt.create(name, params, state_dtype="int8", **options), 7)
     resumed = mmopt.create(name, copies(params), state_dtype="int8", **options)
     resumed.load_state_dict(source.state_dict())

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import copies, give_grads, make_params, params_of, population, through_disk
+from helpers import copies, give_grads, make_params, params_of, population, shapes_for, through_disk
 from reference import assert_same
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -77,7 +77,7 @@ def test_it_is_the_weighted_mean_of_the_weights_so_far(target, dtype, options):
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize("name", mmopt.available())
 def test_every_class_keeps_it_and_trains_as_without(name, backend):
-    params = make_params(SHAPES)
+    params = make_params(shapes_for(name, SHAPES))
     plain = mmopt.create(name, copies(params), backend=backend)
     optimizer = mmopt.create(name, params, ema_decay=DECAY, backend=backend)
     history = train(optimizer, 4)
