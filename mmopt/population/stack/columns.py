@@ -249,7 +249,7 @@ class StackedParameter(nn.Parameter):
         vars(plain).update({key: value for key, value in vars(self).items() if key != "column"})
         return plain.__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(nn.Parameter(self.data, self.requires_grad))
 
     @property
