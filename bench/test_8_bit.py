@@ -126,10 +126,7 @@ def test_pre_training_quality(note, name):
 
 
 def classifier_losses(model, batches):
-    for batch in batches:
-        with torch.autocast(DEVICE, torch.bfloat16):
-            loss = model(**batch).loss
-        yield loss
+    return (model(**batch).loss for batch in batches)
 
 
 @pytest.mark.parametrize("name", ["float32", "mmopt", *LIBRARIES])
@@ -145,7 +142,7 @@ def test_fine_tuning_quality(note, monkeypatch, name):
         batches = (sst2.encode(tokenizer, batch) for batch in sst2.batches(rows, 16, str(seed)))
         train(name, model.train(), classifier_losses(model, batches), 60, 2e-4)
         scores.append(
-            sst2.accuracy([sst2.probabilities(model, tokenizer, held_out, True)], held_out)
+            sst2.accuracy([sst2.probabilities(model, tokenizer, held_out, False)], held_out)
         )
     assert name in LIBRARIES or min(scores) > 70
     note(f"SST-2 accuracy, {name} (target: mmopt within float32's spread): {listed(scores, 1)}")
