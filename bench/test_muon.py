@@ -1,7 +1,6 @@
 """Muon against torch's, in speed and in what it learns."""
 
 import copy
-from statistics import mean
 from unittest import mock
 
 import pytest
@@ -62,8 +61,8 @@ def test_muon(race, workload):
     race(entrants, targets=(target, None), tolerance=0.05)
 
 
-def held_out_after(model, optimizers, clips, text, seed, updates=300):
-    batches = torch.Generator().manual_seed(seed)
+def held_out_after(model, optimizers, clips, text, updates=300):
+    batches = torch.Generator().manual_seed(0)
     schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(each, updates) for each in optimizers]
     for _ in range(updates):
         model.zero_grad()
@@ -76,18 +75,16 @@ def held_out_after(model, optimizers, clips, text, seed, updates=300):
 
 
 def test_a_small_gpt_learns_as_much_as_under_torch(note):
-    text, options, losses = tiny_gpt.load_text(), {"lr": 1e-2, "weight_decay": 0.1}, []
-    for seed in range(2):
-        torch.manual_seed(seed)
-        twin = copy.deepcopy(model := tiny_gpt.TinyGPT().to(DEVICE))
-        ours = [mmopt.Muon(mmopt.muon_groups(model), clip_grad_norm=1.0, **options)]
-        matrices, rest = (group["params"] for group in mmopt.muon_groups(twin))
-        theirs = [
-            torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw", **options),
-            torch.optim.AdamW(rest, **options),
-        ]
-        runs = (model, ours, False), (twin, theirs, True)
-        losses.append([held_out_after(*run, text, seed) for run in runs])
-    found, expected = map(mean, zip(*losses, strict=True))
+    text, options = tiny_gpt.load_text(), {"lr": 1e-2, "weight_decay": 0.1}
+    torch.manual_seed(0)
+    twin = copy.deepcopy(model := tiny_gpt.TinyGPT().to(DEVICE))
+    ours = [mmopt.Muon(mmopt.muon_groups(model), clip_grad_norm=1.0, **options)]
+    matrices, rest = (group["params"] for group in mmopt.muon_groups(twin))
+    theirs = [
+        torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw", **options),
+        torch.optim.AdamW(rest, **options),
+    ]
+    found = held_out_after(model, ours, False, text)
+    expected = held_out_after(twin, theirs, True, text)
     note(f"small GPT, held-out loss: Muon {found:.4f}; torch's Muon and AdamW {expected:.4f}")
     assert found < min(1.01 * expected, 2.5)

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, TypeAlias
 
 from ..plan.storage import STORAGE_DEFAULTS
 from ..rules.definition import Group, Rule
@@ -11,22 +11,9 @@ from .options import PER_OPTIMIZER
 _CHANGE_THE_GOAL = ("maximize", "differentiable")
 """Options that a group's rule cannot do without, once the optimizer has been given them."""
 
-
-@runtime_checkable
-class Kind(Protocol):
-    """A subclass of `RuleOptimizer` that has a rule."""
-
-    __name__: str
-    rule: Rule
-    signature: Any
-    needs_own_methods: str
-
-    def bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]: ...
-
-    def rule_for(self, groups: list[dict[str, Any]]) -> Rule: ...
-
-
-BUILT_IN: dict[str, Any] = {}
+Kind: TypeAlias = Any
+"""A subclass of `RuleOptimizer`, which is built on this file."""
+BUILT_IN: dict[str, Kind] = {}
 """mmopt's own classes, by their names in lower case. The registry fills it."""
 
 
@@ -43,9 +30,9 @@ def kind_of(named: Any) -> Kind:
             raise ValueError("Lookahead wraps a whole optimizer, so it cannot be a group's rule")
         if named.lower() not in BUILT_IN:
             raise unknown_name(named, BUILT_IN)
-        kind: Kind = BUILT_IN[named.lower()]
-    elif isinstance(named, type) and isinstance(found := named, Kind):
-        kind = found
+        kind = BUILT_IN[named.lower()]
+    elif isinstance(named, type) and isinstance(getattr(named, "rule", None), Rule):
+        kind = named
     else:
         raise TypeError(
             f"a group's rule must be a name from mmopt.available() or a RuleOptimizer subclass, "

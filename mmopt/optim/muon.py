@@ -58,7 +58,7 @@ def muon_groups(
         if not any(fnmatchcase(name, glob) for name in names):
             raise ValueError(f"{glob!r} matches no parameter; their names are like {names[:3]}")
 
-    head, rest, flattened, pieces = _head(model), set(), set(), {}
+    head, rest, flattened, pieces = _head(model), set[Tensor](), set[Tensor](), dict[Tensor, int]()
     for prefix, module in model.named_modules(remove_duplicate=False):
         # Those of its children count, for layers whose weights a parametrization has moved there.
         if module is head or _is_table(module):

@@ -209,6 +209,7 @@ class ProgramBuilder:
 
         def blend(wave: Wave) -> None:
             finish(_within(works, wave))
+            assert self._exchange is not None
             offsets = self._exchange.offsets
             arrived = [b for b in matrices if wave.begin <= offsets[b.remote] < wave.end]
             self._run_matrices(stage, arrived, wave)
