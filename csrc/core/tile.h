@@ -61,10 +61,11 @@ class Tile {
     // A CPU gathers each weight while it is in L1. A GPU has no registers for the sums until later.
     const bool gathers_early = gathers() && !pool_.holds(0);
     if (gathers_early) pool_.start_weights(walk_);
-    for_each_member([&](const Tensor& member, int index, int turn) {
+    for_each_member([&](const Tensor& member, int /*index*/, int turn) {
       if (member.has(TensorFlags::kSteps)) step(member, turn);
       if (gathers_early) gather_weight(member, turn);
-      if (!is_due(kSyncs) && member.has(TensorFlags::kAverages)) average(index);
+      if (is_due(kSyncs) || !found_again(member, turn).has(TensorFlags::kAverages)) return;
+      average(index_of(turn));
     });
     if (!is_due(kSyncs)) return;
     if (gathers()) {
