@@ -8,6 +8,7 @@ from statistics import median
 import pytest
 import torch
 from tensors import DEVICE
+from timing import assert_backend, in_turn, peak_bytes
 from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 from torch.nn import functional
@@ -15,7 +16,6 @@ from torch.nn import functional
 import mmopt
 from mmopt.cli import tiny_gpt
 from mmopt.cli.stock import StockStep
-from mmopt.cli.stopwatch import seconds
 
 CLIP = 1.0
 # A large eps keeps rounding from deciding the sign of an update, so the entrants can be compared.
@@ -82,6 +82,11 @@ def stacked(models, inputs, targets):
         optimizer.step()
         return loss
 
+    def check():
+        assert stack.fallback is None
+        assert_backend(optimizer)
+
+    step.check = check
     return step
 
 
@@ -132,8 +137,8 @@ def vmapped(models, inputs, targets, compiled=False):
     return step
 
 
-def race_steps(count, make, entrants, rounds=15, clock=seconds):
-    """Each entrant's median time, in interleaved rounds, once they are seen to train alike."""
+def race_steps(count, make, entrants, rounds=31):
+    """Each entrant's times, in interleaved rounds, once they are seen to train alike."""
     torch.manual_seed(0)
     models, inputs, targets = zip(*(make() for _ in range(count)), strict=True)
     models, batch = [model.to(DEVICE) for model in models], (inputs[0], targets[0])
@@ -145,12 +150,8 @@ def race_steps(count, make, entrants, rounds=15, clock=seconds):
         gains[name] = losses[0] - losses[-1]
     assert gains["stack"] > 0
     assert gains == pytest.approx(dict.fromkeys(gains, gains["stack"]), rel=1e-2)
-    times = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            step()  # as in training, the caches hold what this entrant left
-            times[name].append(clock(step))
-    return {name: median(values) for name, values in times.items()}
+    steps["stack"].check()
+    return in_turn(steps, rounds, warm=True)
 
 
 ENTRANTS = {
@@ -163,25 +164,20 @@ ENTRANTS = {
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("population", POPULATIONS)
-def test_stack(note, request, population):
-    count, make, *targets = POPULATIONS[population]
+def test_stack(record, pytestconfig, population):
+    count, make, over_loop, over_vmap = POPULATIONS[population]
     entrants = dict(ENTRANTS)
-    if request.config.getoption("--compile") != "none":
+    if pytestconfig.getoption("--compile") != "none":
         entrants["compiled vmap"] = partial(vmapped, compiled=True)
     times = race_steps(count, make, entrants)
-    ours = times.pop("stack")
-    ratios = {name: time / ours for name, time in times.items()}
-    line = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in ratios.items())
-    if DEVICE == "cpu":
-        best_vmap = min(ratio for name, ratio in ratios.items() if "vmap" in name)
-        met = ratios["loop"] >= targets[0] and best_vmap >= targets[1]
-        line += "; targets {}x and {}x ".format(*targets) + ("met" if met else "MISSED")
-    note(f"Stack, {population}: {ours * 1e3:.2f} ms; against {line}")
+    record(times, (over_loop, None), "loop")
+    batched = {name: own for name, own in times.items() if name == "stack" or "vmap" in name}
+    record(batched, (over_vmap, None), suffix=" against vmap")
 
 
 def test_stack_grows_linearly(note):
     make = partial(mlp, (8, 32, 32, 1), 32)
-    each = {n: race_steps(n, make, {"stack": stacked})["stack"] / n for n in (10, 100, 1000)}
-    note(
-        "Stack, a member's share: " + ", ".join(f"{t * 1e6:.1f} µs of {n}" for n, t in each.items())
-    )
+    for count in (10, 100, 1000):
+        time = median(race_steps(count, make, {"stack": stacked})["stack"])
+        peak = peak_bytes(partial(race_steps, count, make, {"stack": stacked}, rounds=0))
+        note(f"Stack of {count}: {time / count * 1e6:.1f} µs and {peak / count:.0f} bytes a member")

@@ -51,7 +51,7 @@ def test_run_of_a_stack(record, pytestconfig):
     makers = {
         name: lambda way=way: way(copy.deepcopy(models), *batch) for name, way in ways.items()
     }
-    makers["mmopt"]()()  # the first stack frees a block that it never touched, which is no memory
+    makers["mmopt"]()()  # a process's first stack frees a block that it never touched
     race_runs(record, makers, 31, tolerance=0.01)
 
 
@@ -106,3 +106,30 @@ def test_run_in_8_bits(record, pytestconfig, weights):
         torch.compiler.reset()
         makers["torch.compile"] = partial(theirs, partial(torch_adamw, compiled=True))
     race_runs(record, makers, 5 if weights == "bfloat16" else 15, tolerance=0.1)
+
+
+def torch_muon(model, compiled=False):
+    matrices, rest = (group["params"] for group in mmopt.muon_groups(model))
+    muon = torch.optim.Muon(matrices, 1e-3, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(rest, 1e-3, weight_decay=0.1, fused=True)
+    first = peers.clipped(muon, list(model.parameters()), CLIP)
+
+    def update():
+        first()
+        adamw.step()
+
+    return torch.compile(update) if compiled else update
+
+
+def test_run_with_muon(record, pytestconfig):
+    torch.manual_seed(0)
+    make = partial(language_model(tiny_gpt.TinyGPT(192, 4, 6), 8), torch.float32)
+
+    def ours(model):
+        return checked(mmopt.Muon(mmopt.muon_groups(model), 1e-3, clip_grad_norm=CLIP))
+
+    makers = {"mmopt": partial(make, ours), "torch": partial(make, torch_muon)}
+    if compiles(pytestconfig):
+        torch.compiler.reset()
+        makers["torch.compile"] = partial(make, partial(torch_muon, compiled=True))
+    race_runs(record, makers, 15)

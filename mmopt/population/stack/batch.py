@@ -1,6 +1,7 @@
 """Members that are alike, and the pass that runs the first one's code on the tensors of all."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -188,6 +189,7 @@ class Batch:
             registry[key] = tensor
 
 
+@cache
 def _keep_freed_memory() -> None:
     """Allocates a block, and frees it untouched.
 
