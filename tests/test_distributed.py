@@ -14,6 +14,8 @@ CASES = [
     "checkpoint_across_world_sizes",
     "codes_move_to_fewer_ranks",
     "the_average_of_shards",
+    "schedule_free_on_shards",
+    "bfloat16_shards_resume_to_the_bit",
     "zero_redundancy",
     "partial_sums_are_refused",
     "population",

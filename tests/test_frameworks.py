@@ -463,3 +463,25 @@ def test_sharing_and_sync_are_differentiable(reduction, with_gradients):
 
     starts = [torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in "ab"]
     assert torch.autograd.gradcheck(stepped, starts)
+
+
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, mmopt.Lookahead])
+def test_fabrics_wrapper_refuses_a_step_inside_ema_weights(wrap):
+    from lightning import Fabric
+
+    model = nn.Linear(3, 2)
+    inner = wrap(mmopt.AdamW(model.parameters(), ema_decay=0.9))
+    _, optimizer = Fabric(accelerator="cpu").setup(model, inner)
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
+        optimizer.step()
+
+
+def test_fabrics_wrapper_cannot_change_a_populations_models():
+    from lightning import Fabric
+
+    inner = mmopt.MultiModelOptimizer({name: nn.Linear(3, 2) for name in "abc"})
+    with pytest.raises(RuntimeError, match="the optimizer inside"):
+        Fabric(accelerator="cpu").setup_optimizers(inner).remove_model("a")
+    assert list(inner.models) == ["a", "b", "c"]

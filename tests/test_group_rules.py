@@ -195,3 +195,13 @@ def test_a_model_joins_with_its_own_rule():
     assert optimizer.state[model.weight].keys() == {"momentum_buffer"}
     with pytest.raises(ValueError, match=r"sets \['betas'\]"):
         optimizer.add_model("bad", torch.nn.Linear(2, 2), rule="sgd", betas=(0.9, 0.99))
+
+
+def test_a_group_with_a_rule_keeps_the_8_bit_state_of_its_class():
+    params = make_params([(64, 64), (64, 64)])
+    rules = [
+        {"params": [p], "rule": name} for p, name in zip(params, ("adamw", "lion"), strict=True)
+    ]
+    give_grads(params)
+    (optimizer := mmopt.AdamW8bit(rules)).step()
+    assert [optimizer.state[param]["exp_avg"].dtype for param in params] == [torch.uint8] * 2

@@ -377,6 +377,7 @@ def test_muon_groups_know_the_kinds_of_layers():
             "late": nn.Linear(4, 4),
         }
     )
+    model.adapters = nn.ModuleDict({"lora_embedding_A": nn.ParameterDict({"a": torch.ones(2, 3)})})
     model.tied.weight, model.get_output_embeddings = model.table.weight, lambda: model.out
     for name in ("experts", "pos_embed", "experts_bias"):
         model.register_parameter(name, nn.Parameter(torch.randn(2, 3, 4)))

@@ -46,11 +46,16 @@ FAULTS = {
     ),
     "cuda 32-bit offset": (
         "csrc/cuda/memory.cuh",
-        "{first + start,",
-        "{uint32_t(first + start),",
+        "{first_ + uint32_t(start),",
+        "{uint32_t(first_ + start),",
         HUGE,
     ),
-    "cuda wrong stride": ("csrc/cuda/memory.cuh", "4 * together : 4", "2 * together : 4", EDGES),
+    "cuda wrong stride": (
+        "csrc/cuda/memory.cuh",
+        "adjacent_ ? 4 : 32",
+        "adjacent_ ? 4 : 16",
+        EDGES,
+    ),
     "triton tail off by one": (
         "triton_kernels/tile.py",
         "lanes < count)",
@@ -73,7 +78,7 @@ FAULTS = {
         "triton_kernels/tile.py",
         "tl.debug_barrier()",
         "pass",
-        "test_triton_sync_waits",
+        "test_triton_compiles_every_operation",
     ),
     "triton hint on a misaligned array": (
         "triton_kernels/prepare.py",

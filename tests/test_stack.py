@@ -6,6 +6,7 @@ import io
 import random
 import runpy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -143,6 +144,10 @@ BATCHED = {
     "bound method": (bound_method, vectors),
     "constant": (custom(lambda m, x: m.net(x) * m.scale, scale=torch.tensor([1.0, 2.0])), vectors),
     "scalar": (custom(lambda m, x: m.net(x) * m.gain, gain=nn.Parameter(torch.ones(()))), vectors),
+    "isinstance": (
+        custom(lambda m, x: m.net(x) + isinstance(m.net[0].bias, nn.Parameter)),
+        vectors,
+    ),
     "unused": (custom(lambda m, x: m.net[0](x)), vectors),
 }
 LOOPED = {
@@ -475,14 +480,127 @@ def test_autograd_can_name_the_members_and_differentiate_twice():
         assert_close(*found)
 
 
-def test_naming_the_members_after_a_plain_pass_raises_once():
+@pytest.mark.parametrize(
+    "pick",
+    [lambda m: m.parameters(), lambda m: m["1"].parameters(), lambda m: m["2"][0].weight],
+    ids=["all", "one member", "one tensor"],
+)
+def test_a_backward_pass_gives_gradients_to_those_that_it_names(pick):
     stack, looped = settled()
     batch = vectors()
-    with pytest.raises(RuntimeError, match="call the stack again"):
-        stack(batch).sum().backward(inputs=list(stack.parameters()))
-    stack(batch).sum().backward(inputs=list(stack.parameters()))
-    in_loop(looped, batch).sum().backward()
+    for _ in range(2):
+        (stack(batch).sum() + stack["1"](batch).sum()).backward(inputs=pick(stack))
+        (in_loop(looped, batch).sum() + looped["1"](batch).sum()).backward(inputs=pick(looped))
+        assert_close(grads(stack), grads(looped))
+    check_pass(stack, looped, batch)
+
+
+@pytest.mark.parametrize("options", [{"allow_unused": True}, {"materialize_grads": True}])
+@pytest.mark.parametrize("batched", [False, True])
+def test_autograd_grad_of_one_member_after_plain_passes(options, batched):
+    stack, looped = settled(BATCHED["unused"][0])
+    batch, directions = vectors(), torch.randn(*[2] * batched, 3, 5, 8)
+    found = [
+        torch.autograd.grad(
+            outputs + models["1"](batch),
+            models["1"].parameters(),
+            directions,
+            is_grads_batched=batched,
+            **options,
+        )
+        for models, outputs in ((stack, stack(batch)), (looped, in_loop(looped, batch)))
+    ]
+    assert_close(*found)
+    assert set(grads(stack).values()) == {None}
+    with pytest.raises(RuntimeError, match="allow_unused"):
+        torch.autograd.grad(stack(batch).sum(), stack["1"].parameters())
+
+
+def frozen_pass(models, run):
+    models.requires_grad_(False)
+    run()
+    models.requires_grad_(True)
+
+
+@pytest.mark.parametrize("start", [twins, settled])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        frozen_pass,
+        lambda models, run: frozen_pass(models["1"][0], run),
+        lambda models, run: models.requires_grad_(False),
+        lambda models, run: models["1"].requires_grad_(False),
+        lambda models, run: models["1"][0].weight.register_hook(lambda grad: 3 * grad),
+    ],
+    ids=["a frozen pass", "a partly frozen pass", "all frozen", "one frozen", "a hook"],
+)
+def test_edits_between_forward_and_backward_count_as_in_a_loop(start, edit):
+    stack, looped = start(mlp)
+    batch = vectors()
+    for models, run in ((stack, lambda: stack(batch)), (looped, lambda: in_loop(looped, batch))):
+        loss = run().square().sum()
+        edit(models, run)
+        loss.backward()
     assert_close(grads(stack), grads(looped))
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda stack: setattr(stack["0"][0].weight, "data", stack["0"][0].weight.data.clone()),
+        lambda stack: stack["1"].share_memory(),
+        lambda stack: mmopt.Stack([stack["0"], stack["1"]]),
+    ],
+    ids=["new data", "shared memory", "another stack"],
+)
+def test_the_optimizer_clears_the_gradients_of_members_that_left_their_rows(leave):
+    stack, _ = settled()
+    optimizer = mmopt.MultiModelOptimizer(stack, sharing_ratio=0)
+    optimizer.zero_grad()
+    other = leave(stack)
+    for _ in range(2):
+        (other if isinstance(other, mmopt.Stack) else stack["0"])(vectors()).sum().backward()
+        optimizer.zero_grad()
+    assert set(grads(stack).values()) == {None}
+
+
+def test_members_can_be_tied_and_reparametrized_later():
+    stack, looped = settled()
+    for models in (stack, looped):
+        models["1"][0].weight.data = models["0"][0].weight.data
+        nn.utils.parametrizations.weight_norm(models["2"][2])
+    check_pass(stack, looped, vectors())
+    assert stack["1"][0].weight.is_set_to(stack["0"][0].weight)
+    assert type(nn.Parameter(stack["0"][2].bias)) is nn.Parameter
+
+
+def test_bad_input_is_no_reason_to_loop():
+    stack, _ = twins(encoder)
+    with pytest.raises(IndexError):
+        stack(tokens() + 9)
+    stack(tokens())
+    assert stack.fallback is None
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_each_member_draws_its_own_numbers_on_the_host(draw):
+    stack, _ = twins(custom(lambda m, x: 0 * m.net(x) + draw()))
+    assert len(stack(vectors()).unique()) == 3
+    assert "random numbers" in stack.fallback
+
+
+def test_a_replaced_member_raises_until_the_optimizer_has_it():
+    stack, _ = twins(mlp)
+    optimizer = mmopt.MultiModelOptimizer(stack, sharing_ratio=0)
+    stack["1"] = fresh = mlp()
+    before = fresh[0].weight.clone()
+    stack(vectors()).sum().backward()
+    with pytest.raises(RuntimeError, match="'1' was replaced"):
+        optimizer.step()
+    optimizer.remove_model("1"), optimizer.add_model("1", fresh)
+    optimizer.step()
+    assert list(stack) == ["0", "1", "2"]
+    assert (fresh[0].weight != before).all()
 
 
 def test_ddp_reduces_every_gradient(tmp_path):

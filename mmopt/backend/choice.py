@@ -39,7 +39,8 @@ def why_not(
         return None
     if not torch.cuda.is_available() or (backend == "cuda" and not torch.version.cuda):
         return f"torch sees no {'NVIDIA GPU' if backend == 'cuda' else 'GPU'}"
-    return device and (triton.probe if backend == "triton" else native.probe)(device)
+    probe = triton.probe if backend == "triton" else native.probe
+    return None if device is None else probe(device)
 
 
 def why_not_here(backend: str) -> str | None:

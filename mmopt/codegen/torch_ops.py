@@ -24,16 +24,6 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def evaluate(roots: Sequence[Node], leaf: Callable[[Node], Tensor]) -> list[Tensor]:
-    """Out of place, and with no look at any value, so it suits autograd and a GPU."""
-    values: dict[Node, Tensor] = {}
-    for node in in_order(roots):
-        values[node] = (
-            _OPERATIONS[node.op](*map(values.get, node.args)) if node.args else leaf(node)
-        )
-    return [values[root] for root in roots]
-
-
 def _is_number(node: Node) -> bool:
     return node.op in ("coef", "const")
 

@@ -46,7 +46,11 @@ def traits_of(rule: Rule) -> Traits:
     slots = () if rule.whole else rule.slots
     reads = _reads([*stored, *program.sums])
     return Traits(
-        *map(len, (program.options, program.coefs, program.slots, program.scalars, program.sums)),
+        options=len(program.options),
+        coefs=len(program.coefs),
+        slots=len(program.slots),
+        scalars=len(program.scalars),
+        sums=len(program.sums),
         measure_reads=_reads(program.sums),
         update_reads=_reads(stored),
         optional_slots=_bits(slot.when for slot in slots),

@@ -1,7 +1,7 @@
 """Puts the moving average of the weights in the model, and takes it out again."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -17,7 +17,21 @@ def _averages(groups: Groups, state: State) -> dict[Tensor, Tensor]:
     if not averaged:
         raise RuntimeError("there is no average of the weights: pass ema_decay to the optimizer")
     found = ((param, state.get(param, {})) for group in averaged for param in group["params"])
-    return {param: entries[AVERAGE] for param, entries in found if entries.get(AVERAGE_WEIGHT)}
+    averages = {param: entries[AVERAGE] for param, entries in found if entries.get(AVERAGE_WEIGHT)}
+    for param, average in averages.items():
+        if average.shape != param.shape:
+            raise ValueError(
+                f"a parameter of shape {tuple(param.shape)} has an average of shape "
+                f"{tuple(average.shape)}: delete its state to start it afresh"
+            )
+    return averages
+
+
+def start_afresh(state: State) -> None:
+    """The next step's weights replace each average."""
+    for entries in state.values():
+        if AVERAGE_WEIGHT in entries:
+            entries[AVERAGE_WEIGHT].zero_()
 
 
 def _drop_gathered_weights() -> None:
@@ -29,7 +43,7 @@ def _drop_gathered_weights() -> None:
 
 
 @torch.no_grad()
-def _write(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+def write_weights(params: Sequence[Tensor], values: Iterable[Tensor]) -> None:
     """In place, because graphs, stacks and FSDP2 hold the addresses."""
     if sharded := list(filter(is_sharded, params)):
         _drop_gathered_weights()
@@ -45,7 +59,7 @@ def swapped_in(groups: Groups, state: State) -> Iterator[None]:
     params = list(averages)
     own = [local(param).detach().clone() for param in params]
     try:
-        _write(params, list(averages.values()))
+        write_weights(params, averages.values())
         yield
     finally:
-        _write(params, own)
+        write_weights(params, own)

@@ -1,7 +1,7 @@
 """What all of mmopt's optimizers have in common: groups, the one `step`, checkpoints, copies."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,15 +12,15 @@ from torch.optim import Optimizer
 from ..backend.choice import check_backend
 from ..plan.layout import ModelRow
 from ..plan.problems import label_in
-from ..plan.storage import STORAGE_DEFAULTS
+from ..plan.storage import AVERAGE, STORAGE_DEFAULTS
 from ..plan.structure import Structure
-from ..plan.tensors import parameters_of
+from ..plan.tensors import is_sharded, parameters_of
 from ..rules.adam import adam, adamw
 from ..rules.definition import Group, Rule
 from ..step.ledger import Ledger
 from ..step.stepper import Stepper
 from . import average, checkpoint, group_rules, shards
-from .checkpoint import CLIP_KEY, SKIPPED_KEY
+from .checkpoint import CLIP_KEY, HOLDERS_KEY, SKIPPED_KEY
 from .options import (
     COUNT_OR_ZERO,
     LIMIT,
@@ -50,7 +50,8 @@ class FusedOptimizer(Optimizer):
     """What hides part of the model from this optimizer. The next step finds out, if unknown."""
     _averages = True
     """False while a wrapper, which has still to move the weights, keeps their average."""
-    _shows_average = False
+    _weight_keys: tuple[str, ...] = ()
+    """The state entries that hold weights, beside the average."""
     _per_optimizer: tuple[str, ...] = (*PER_OPTIMIZER,)
     _kept_on_load: tuple[str, ...] = (*STORAGE_DEFAULTS, checkpoint.FORMAT_KEY, checkpoint.RULE_KEY)
 
@@ -116,7 +117,7 @@ class FusedOptimizer(Optimizer):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. `closure`, if given, runs first, and its result is returned."""
-        if self._shows_average:
+        if self._stepper.shows_average:
             self._refuse_inside_ema_weights("step()")
         if self._wrapper is not None:
             self._refuse_partial_sums()
@@ -133,20 +134,24 @@ class FusedOptimizer(Optimizer):
     def ema_weights(self) -> Iterator[None]:
         """Within this block the model holds the average that `ema_decay` keeps. Afterwards it has
         its own bits again. Buffers are left as they are."""
+        self._refuse_partial_weights()
+        stepper = self._stepper
+        is_nested, stepper.shows_average = stepper.shows_average, True
+        try:
+            with average.swapped_in(self.param_groups, self.state):
+                yield
+        finally:
+            stepper.shows_average = is_nested
+
+    def _refuse_partial_weights(self) -> None:
         if wrapper := self._wrapper or shards.find_wrapper(self.param_groups):
             raise RuntimeError(
                 f"under {wrapper.name} mmopt holds only part of the weights, so it cannot put "
                 "their average in the model: use fully_shard or DDP"
             )
-        is_nested, self._shows_average = self._shows_average, True
-        try:
-            with average.swapped_in(self.param_groups, self.state):
-                yield
-        finally:
-            self._shows_average = is_nested
 
     def _refuse_inside_ema_weights(self, call: str) -> None:
-        if self._shows_average:
+        if self._stepper.shows_average:
             raise RuntimeError(
                 f"inside ema_weights() the model holds its average: call {call} after the block"
             )
@@ -226,10 +231,14 @@ class FusedOptimizer(Optimizer):
             keys.setdefault(id(param), position)
         state = {keys[id(k)] if isinstance(k, Tensor) else k: v for k, v in self.state.items()}
         groups, skipped = [], self._stepper.ledger.counts(ModelRow.SKIPPED)
-        reshards = shards.is_called_from("torch.distributed.checkpoint")
+        reshards = shards.is_called_by_dcp()
         for number, live in enumerate(self.param_groups):
             live.update(self._clip_entry() | {SKIPPED_KEY: skipped[self._model_of(live)]})
+            if reshards and (self._weight_keys or live.get("ema_decay") is not None):
+                live[HOLDERS_KEY] = self._weight_holders(map(self.state.get, live["params"]))
             groups.append(group := checkpoint.plain({**live, "params": []}))
+            if reshards and isinstance(dtype := live.get("state_dtype"), torch.dtype):
+                group["state_dtype"] = str(dtype).removeprefix("torch.")  # DCP can gather no dtype
             if "rule" in live:
                 group |= checkpoint.stamp(self._named_rule(live))
                 group["rule"] = group_rules.saved_form(live["rule"])
@@ -240,10 +249,16 @@ class FusedOptimizer(Optimizer):
                     label = label_in(live, number, index)
                     entries = checkpoint.completed(rule, param, live, entries, label)
                     entries = checkpoint.with_saved_codes(entries, rule, reshards)
+                    if reshards and is_sharded(param):
+                        entries = checkpoint.with_gatherable_master(entries)
                     if self._saves_plain_numbers:
                         entries = checkpoint.with_plain_numbers(entries, rule)
                     state[key] = rule.to_saved(entries, group) if rule.to_saved else entries
         return {"state": state, "param_groups": groups}
+
+    def _weight_holders(self, states: Iterable[Any]) -> int:
+        keys = {AVERAGE, *self._weight_keys}
+        return sum(isinstance(each, Mapping) and not keys.isdisjoint(each) for each in states)
 
     def _migrated(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint of format 1 as format 2 would hold it. The one given must not be changed.
@@ -292,6 +307,8 @@ class FusedOptimizer(Optimizer):
             for param, key in zip(live["params"], keys, strict=True):
                 if key in saved["state"]:
                     state[param] = dict(saved["state"][key])
+        if shards.is_called_by_dcp():
+            checkpoint.check_holders(saved, self._weight_holders(state.values()))
         old_groups, old_state = [dict(group) for group in self.param_groups], dict(self.state)
         try:
             self._refill(groups, state)
@@ -355,5 +372,5 @@ class FusedOptimizer(Optimizer):
         return {
             key: value
             for key, value in vars(self).items()
-            if key not in ("step", "_shows_average") and not key.startswith("_optimizer_")
+            if key != "step" and not key.startswith("_optimizer_")
         }

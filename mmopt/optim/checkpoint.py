@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from ..plan import codes
 from ..plan.state import StateBuilder
-from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, SLOW, ranges_key
+from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, MASTERS, SLOW, ranges_key
 from ..plan.tensors import is_sharded, local
 from ..rules.definition import Group, Rule
 from ..rules.stages import pull_back
@@ -22,6 +22,8 @@ from . import options
 FORMAT_KEY, RULE_KEY = "mmopt_format", "mmopt_rule"
 """Kept in every group, because torch's tools drop what is stored anywhere else."""
 CLIP_KEY, SKIPPED_KEY = "mmopt_clip_grad_norm", "mmopt_skipped_steps"
+HOLDERS_KEY = "mmopt_weight_holders"
+"""Under torch.distributed.checkpoint: how many of a group's tensors have weights in their state."""
 FORMAT = 2
 
 _IDLE_KEYS = (*MASTER_KEYS, AVERAGE, AVERAGE_WEIGHT)
@@ -180,6 +182,15 @@ def check_average(saved_group: Group, saved: Group, label: str) -> None:
         )
 
 
+def check_holders(saved: Mapping[str, Any], found: int) -> None:
+    """torch.distributed.checkpoint leaves out the state of tensors that are frozen as it loads."""
+    if (lost := sum(group.get(HOLDERS_KEY, 0) for group in saved["param_groups"]) - found) > 0:
+        raise damaged(
+            f"torch.distributed.checkpoint left out the averaged weights of {lost} tensors that "
+            "once trained and are frozen now: load with those trainable, and freeze them afterwards"
+        )
+
+
 def loaded_entries(
     rule: Rule, param: Tensor, group: Group, saved: Any, label: str, others: Iterable[str] = ()
 ) -> dict[str, Any]:
@@ -272,6 +283,12 @@ def with_saved_codes(entries: dict[str, Any], rule: Rule, reshards: bool) -> dic
         else:
             saved[slot.key] = {codes.CODES: stored, codes.RANGES: ranges}
     return saved
+
+
+def with_gatherable_master(entries: dict[str, Any]) -> dict[str, Any]:
+    """Neither gloo nor NCCL sends int16."""
+    key, _ = MASTERS[torch.bfloat16]
+    return entries | {key: entries[key].int()} if key in entries else entries
 
 
 def with_plain_numbers(entries: Mapping[str, Any], rule: Rule) -> dict[str, Any]:

@@ -70,9 +70,9 @@ def filled(group: Group, host: Kind, defaults: Group, given: Collection[str]) ->
             raise ValueError(
                 f"{kind.__name__} has no option {key}: give that group {key}=False, or another rule"
             )
-    # A wrapper such as Lookahead may have changed a default since.
-    usual = {key: parameter.default for key, parameter in host.signature.parameters.items()}
-    changed = (key for key in STORAGE_DEFAULTS if defaults[key] != usual[key])
+    usual = host.signature.parameters
+    # A class such as AdamW8bit, or a wrapper such as Lookahead, may have changed a default.
+    changed = (key for key, default in STORAGE_DEFAULTS.items() if defaults[key] != default)
     chosen = {key: defaults[key] for key in (*given, *changed) if key in defaults}
     bound = kind.bind(None, **{k: v for k, v in {**chosen, **group}.items() if k in takes})
     own = {key: value for key, value in bound.items() if key not in ("params", *PER_OPTIMIZER)}

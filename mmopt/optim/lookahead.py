@@ -150,7 +150,7 @@ class Lookahead(Optimizer):
 
     def ema_weights(self) -> AbstractContextManager[None]:
         """Within this block the model holds the average that `ema_decay` keeps."""
-        if not isinstance(self.optimizer, FusedOptimizer):
+        if not isinstance(self.optimizer, FusedOptimizer | Lookahead):  # itself, under a wrapper
             raise RuntimeError("ema_weights() needs an mmopt optimizer inside Lookahead")
         return self.optimizer.ema_weights()
 

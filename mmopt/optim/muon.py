@@ -69,7 +69,9 @@ def muon_groups(
             _refuse_if_flattened(name, param)
             is_vector = sum(size > 1 for size in param.shape) < 2 or not param.is_floating_point()
             named_apart = any(fnmatchcase(name, glob) for glob in adamw)
-            if is_vector or named_apart or _NO_LINEAR_MAP.search(name.rpartition(".")[2].lower()):
+            is_listed = isinstance(module, nn.ParameterDict | nn.ParameterList)  # by a mere key
+            own_name = "_".join(name.lower().split(".")[-1 - is_listed :])
+            if is_vector or named_apart or _NO_LINEAR_MAP.search(own_name):
                 rest.add(param)
             for glob, count in split.items():
                 if fnmatchcase(name, glob):

@@ -1,6 +1,6 @@
 """The two modes of a schedule-free optimizer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -8,8 +8,11 @@ from torch import Tensor
 
 from ..plan.state import join_master
 from ..plan.storage import COUNT, MASTER_KEYS
-from ..plan.tensors import NARROW, local, working_dtype
+from ..plan.tensors import NARROW, local, parameters_of, working_dtype
+from ..rules.definition import Group
+from .average import write_weights
 from .bases import CountsPerGroup
+from .shards import is_called_by_dcp
 
 _SET_ASIDE = "train_param"
 """In eval mode, a 16-bit parameter's own bits: the way there and back would round it twice."""
@@ -24,9 +27,27 @@ def _toward_z(visible: Tensor, entries: Mapping[str, Any], weight: float) -> Ten
     return value.lerp(local(entries["z"]).to(value), weight).to(visible.dtype)
 
 
+def _averaged(param: Tensor, entries: dict[str, Any], beta: float) -> Tensor:
+    if param.dtype in NARROW:
+        with torch.inference_mode(False):
+            entries[_SET_ASIDE] = param.detach().clone()
+    return _toward_z(local(param), entries, 1 - 1 / beta)
+
+
+def _trained(param: Tensor, entries: dict[str, Any], beta: float) -> Tensor:
+    averaged = local(param)
+    value = _toward_z(averaged, {"z": entries["z"]}, 1 - beta)
+    if (before := entries.pop(_SET_ASIDE, None)) is None:
+        return value
+    before = local(before).to(averaged)
+    unedited = _toward_z(before, entries, 1 - 1 / beta) == averaged
+    return torch.where(unedited, before, value)
+
+
 class ScheduleFreeBase(CountsPerGroup):
     accepts: ClassVar[Mapping[str, Any]] = {"foreach": True}
     needs_own_methods = "train() and eval()"
+    _weight_keys = ("z",)
     _per_group: ClassVar[Mapping[str, str]] = {
         "k": COUNT,
         "lr_max": "lr_max",
@@ -40,36 +61,45 @@ class ScheduleFreeBase(CountsPerGroup):
             bound["state_dtype"] = torch.float32  # z is a weight too
         return bound
 
-    def _switching(self, train_mode: bool) -> Iterator[tuple[Tensor, dict[str, Any], float]]:
-        """Each parameter that is in the other mode, with its state and its group's first beta."""
-        for group in self.param_groups:
-            if group["train_mode"] != train_mode:
-                self._refuse_inside_ema_weights("train() or eval()")
-                for param in group["params"]:
-                    if "z" in (entries := self.state.get(param, {})):
-                        yield param, entries, float(group["betas"][0])
-                group["train_mode"] = train_mode
+    def _switch(self, train_mode: bool, moved: Callable[[Tensor, Any, float], Tensor]) -> None:
+        """`moved` gives a parameter's values in that mode, from its state and its first beta."""
+        groups = [group for group in self.param_groups if group["train_mode"] != train_mode]
+        if groups:
+            self._refuse_inside_ema_weights("train() or eval()")
+        betas = {
+            param: float(group["betas"][0])
+            for group in groups
+            for param in group["params"]
+            if "z" in self.state.get(param, ())
+        }
+        if betas:
+            self._refuse_partial_weights()
+            write_weights(list(betas), (moved(p, self.state[p], beta) for p, beta in betas.items()))
+        for group in groups:
+            group["train_mode"] = train_mode
 
-    @torch.no_grad()
     def eval(self) -> None:
         """Puts the averaged weights in the model, to evaluate or save it."""
-        for param, entries, beta in self._switching(False):
-            if param.dtype in NARROW:
-                with torch.inference_mode(False):
-                    entries[_SET_ASIDE] = param.detach().clone()
-            local(param).copy_(_toward_z(local(param), entries, 1 - 1 / beta))
+        self._switch(False, _averaged)
 
-    @torch.no_grad()
     def train(self) -> None:
         """Puts back the weights that gradients are taken at."""
-        for param, entries, beta in self._switching(True):
-            averaged = local(param)
-            value = _toward_z(averaged, {"z": entries["z"]}, 1 - beta)
-            if (before := entries.pop(_SET_ASIDE, None)) is not None:
-                before = local(before).to(averaged)
-                unedited = _toward_z(before, entries, 1 - 1 / beta) == averaged
-                value = torch.where(unedited, before, value)
-            averaged.copy_(value)
+        self._switch(True, _trained)
+
+    def _packed(self) -> dict[str, Any]:
+        saved = super()._packed()
+        if is_called_by_dcp():  # it loads only the entries that it finds here, in either mode
+            state, keys = saved["state"], parameters_of(saved["param_groups"])
+            for param, key in zip(parameters_of(self.param_groups), keys, strict=True):
+                if param.dtype in NARROW and "z" in state.get(key, ()):
+                    state[key] = {_SET_ASIDE: param.detach().clone()} | state[key]
+        return saved
+
+    def _load_entries(self, param: Tensor, group: Group, saved: Any, label: str) -> dict[str, Any]:
+        entries = super()._load_entries(param, group, saved, label)
+        if group["train_mode"]:
+            entries.pop(_SET_ASIDE, None)
+        return entries
 
     def _update(self) -> None:
         if not all(group["train_mode"] for group in self.param_groups):

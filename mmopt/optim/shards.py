@@ -31,6 +31,11 @@ def _has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def is_called_by_dcp() -> bool:
+    """Whether torch.distributed.checkpoint is the caller. Its calls look like any others."""
+    return is_called_from("torch.distributed.checkpoint")
+
+
 def is_called_from(package: str) -> bool:
     return package in sys.modules and any(
         frame.f_globals.get("__name__", "").startswith(package)

@@ -11,6 +11,7 @@ from ..rules.definition import Rule
 from ..rules.trace import trace
 from ..step.request import Action, Request
 from ..step.stepper import Subject
+from . import average, shards
 from .base import FusedOptimizer
 from .options import PER_OPTIMIZER, plain_options
 
@@ -111,4 +112,8 @@ class RuleOptimizer(FusedOptimizer):
 
     def _update(self) -> None:
         request = Request(Action.UPDATE, (self._max_norm,), *self._scaling(), self._averages)
+        # DCP has the state made by a step at a rate of 0, which is no part of the training.
+        is_placeholder = not self.state and shards.is_called_by_dcp()
         self._stepper.run(Subject(self.param_groups, self.state, self._structure), request)
+        if is_placeholder:
+            average.start_afresh(self.state)

@@ -132,10 +132,17 @@ class Plan:
         self._known: dict[tuple[Any, ...], tuple[int, int]] = {}
         self.guard = guard_type(
             Terms(
-                *map(args.address, ("numbers", "model_args", "rows")),
-                *(table.ctypes.data for table in (self.sources, self._row_list)),
-                *(args.rows.shape[1], len(structure.models), len(self.sources)),
-                *(sizes, readers, reader_of_group),
+                numbers=args.address("numbers"),
+                model_args=args.address("model_args"),
+                rows=args.address("rows"),
+                sources=self.sources.ctypes.data,
+                row_list=self._row_list.ctypes.data,
+                row_words=args.rows.shape[1],
+                model_count=len(structure.models),
+                source_count=len(self.sources),
+                sizes=sizes,
+                readers=readers,
+                reader_of_group=reader_of_group,
             )
         )
 

@@ -1,4 +1,4 @@
-"""Finds where torch keeps a tensor's shape and address, so that the guard can see a change by itself.
+"""Finds where torch keeps a tensor's shape and address, so the guard can see a change by itself.
 
 Asking torch takes 90 ns a tensor, which was most of a step on small ones. The guard still asks
 whenever these words differ from last time. If they cannot be found, or miss any of the changes that

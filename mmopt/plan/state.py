@@ -157,7 +157,7 @@ class StateBuilder(EntryChecker):
         return self.entries
 
     def maker(self) -> Callable[[Tensor], dict[str, Any]] | None:
-        """Once fresh state is built: a quick way to the same for like parameters, if it is all 0."""
+        """Once fresh state is built, and if it is all 0: a quick way to it for like parameters."""
         storage, arrays = self._storage, {slot.key for slot in self._slots}
         numbers = {COUNT, *(scalar.key for scalar in self._rule.scalars)}
         if self._rule.whole or storage.coded or self.entries.keys() - arrays - numbers:
@@ -234,7 +234,8 @@ class StateBuilder(EntryChecker):
 
     def _take_slot(self, key: str) -> tuple[Any, Tensor | None]:
         """Its values, if any, and None; or its codes and ranges, from their live or saved form."""
-        value, ranges = self.entries.get(key), self.entries.pop(ranges_key(key), None)
+        value: Any = self.entries.get(key)
+        ranges = self.entries.pop(ranges_key(key), None)
         if isinstance(ranges, Mapping):  # what DCP makes of a live key that it did not save
             ranges = None
         if isinstance(value, Mapping) and codes.CODES in value:

@@ -46,7 +46,7 @@ def ranges_key(key: str) -> str:
 
 def state_dtype_of(rule: Rule, group: Group) -> torch.dtype | None:
     asked: Any = group.get("state_dtype")
-    found = STATE_DTYPES.get(asked, asked) if isinstance(asked, str) else asked
+    found: Any = STATE_DTYPES.get(asked, asked) if isinstance(asked, str) else asked
     if found is not None and found not in STATE_DTYPES.values():
         raise ValueError(f"state_dtype must be one of {[None, *STATE_DTYPES]}, not {asked!r}")
     if found is torch.int8 and rule.whole:

@@ -105,7 +105,7 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 
 def flat(tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
     """Its elements in `order`, by default that of its memory. A view if they lie so."""
-    return tensor.permute(memory_order(tensor) if order is None else order).reshape(-1)
+    return tensor.permute(tuple(memory_order(tensor) if order is None else order)).reshape(-1)
 
 
 def unflat(values: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:

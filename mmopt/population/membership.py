@@ -42,7 +42,9 @@ def _model(optimizer: Population, name: str) -> Any:
     return optimizer._models[name]
 
 
-def _refuse_across_ranks(optimizer: Population) -> None:
+def _check_members_may_change(optimizer: Population) -> None:
+    if "_models" not in vars(optimizer):
+        raise RuntimeError("a wrapper cannot change the models: call the optimizer inside it")
     if optimizer.process_group is not None:
         raise RuntimeError(
             "models cannot join or leave a population that has a process_group: "
@@ -82,13 +84,13 @@ def copy_model(optimizer: Population, source: str, target: str) -> None:
 
 
 def remove_model(optimizer: Population, name: str) -> None:
-    _refuse_across_ranks(optimizer)
-    _model(optimizer, name)
+    _check_members_may_change(optimizer)
+    model = _model(optimizer, name)
     models = {other: model for other, model in optimizer._models.items() if other != name}
     if not models:
         raise ValueError(f"{name!r} is the last model: add another before removing it")
     weights = normalised({other: optimizer._weights[other] for other in models}, models)
-    if optimizer._stack is not None:
+    if optimizer._stack is not None and optimizer._stack._modules.get(name) is model:
         optimizer._stack.remove(name)
     del optimizer._bucket_map.keys[name]
     if isinstance(limits := optimizer._limits, Mapping):
@@ -97,7 +99,7 @@ def remove_model(optimizer: Population, name: str) -> None:
 
 
 def add_model(optimizer: Population, name: str, model: Any, options: dict[str, Any]) -> None:
-    _refuse_across_ranks(optimizer)
+    _check_members_may_change(optimizer)
     named = read_model(name, model := rereadable(model))
     if name in optimizer._models:
         raise ValueError(f"there is already a model {name!r}: choose another name, or remove it")
@@ -125,7 +127,7 @@ def add_model(optimizer: Population, name: str, model: Any, options: dict[str, A
     # At the mean weight, which leaves every other model's default lr_factor as it is.
     mean = math.fsum(optimizer._weights.values()) / len(optimizer._weights)
     weights = normalised(optimizer._weights | {name: mean}, models)
-    if optimizer._stack is not None:
+    if optimizer._stack is not None and optimizer._stack._modules.get(name) is not model:
         optimizer._stack.add(name, model)
     optimizer._bucket_map.keys[name], optimizer._limits = keys, limits
     _change_members(optimizer, models, weights, groups)

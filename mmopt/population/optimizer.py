@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..backend.choice import check_backend
 from ..optim.options import check_choice, check_flag
 from ..optim.registry import resolve_rule
+from ..optim.shards import is_called_by_dcp
 from ..optim.single import RuleOptimizer
 from ..plan.tensors import Groups
 from ..rules.definition import Group
@@ -196,7 +197,7 @@ class MultiModelOptimizer(Population):
             cautions.warn_of_coupling(self, self._cautions)
 
     def _update(self) -> None:
-        if not self._unseen_state and saving.called_by_dcp():
+        if not self._unseen_state and is_called_by_dcp():
             saving.make_placeholder_state(self)
         else:
             with self._stepper.lock:  # or two threads could take one update's number
@@ -207,7 +208,7 @@ class MultiModelOptimizer(Population):
         updating.share(self)
 
     def synchronize_similar_parameters(self) -> None:
-        """Blends each weight with its peers' now, whatever the rate and whether or not sync is on."""
+        """Blends each weight with its peers' now, at any rate, and even if sync is off."""
         self._refuse_inside_ema_weights("synchronize_similar_parameters()")
         updating.sync(self)
 

@@ -1,6 +1,5 @@
 """What a population adds to a checkpoint: its progress, its settings and its losses."""
 
-import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from ..optim import checkpoint
 from ..optim.checkpoint import damaged
 from ..optim.options import COUNT_OR_ZERO, check_flag, check_number
+from ..optim.shards import is_called_by_dcp
 from ..plan.storage import SLOW
 from ..plan.tensors import parameters_of
 from ..rules.definition import Group
@@ -21,12 +21,6 @@ from .settings import COMMON, RATIOS, SETTINGS, check_weights, checked, checked_
 
 _LOSSES_KEY = "model_losses"
 _ONE_RANK = "each rank holds other models: save them with torch.save, a file for each rank"
-
-
-def called_by_dcp() -> bool:
-    """Whether torch.distributed.checkpoint is the caller. Its calls look like any others."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("torch.distributed.checkpoint.") for name in modules)
 
 
 def _is_spread(optimizer: Population) -> bool:
@@ -62,7 +56,7 @@ def drop_placeholder_state(optimizer: Population) -> None:
 
 
 def prepare(optimizer: Population) -> None:
-    if _is_spread(optimizer) and called_by_dcp():
+    if _is_spread(optimizer) and is_called_by_dcp():
         raise RuntimeError(
             f"torch.distributed.checkpoint would keep only one rank's, but {_ONE_RANK}"
         )

@@ -53,7 +53,18 @@ def _update(optimizer: Population, request: Request, grads: Grads | None = None)
     _run(optimizer, request, commit, grads)
 
 
+def _refuse_replaced_members(members: dict[str, Any], models: dict[str, Any]) -> None:
+    for name, member in members.items():
+        if models.get(name, member) is not member:
+            raise RuntimeError(
+                f"the stack's member {name!r} was replaced, so it would never train: call the "
+                f"optimizer's remove_model({name!r}), then add_model({name!r}, the new one)"
+            )
+
+
 def step(optimizer: Population) -> None:
+    if optimizer._stack is not None and optimizer._stack._modules != optimizer._models:
+        _refuse_replaced_members(optimizer._stack._modules, optimizer._models)
     accumulates = optimizer.gradient_accumulation_steps > 1 or optimizer.current_accumulation_step
     capturing = is_capturing()
     if capturing and (accumulates or optimizer.process_group is not None):

@@ -6,6 +6,7 @@ cut into waves. One wave is under way while the kernels work on the one before.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -83,19 +84,22 @@ class Exchange:
     ) -> None:
         """Calls `pool` and `blend` for each wave, and `host` with what has to run between them."""
         under_way: list[Any] = []
+
+        def send(message: Tensor) -> None:
+            under_way.append(
+                torch.distributed.all_reduce(message, group=self._group, async_op=True)
+            )
+
+        def receive(wave: Wave | None) -> None:
+            if wave is not None:
+                host(lambda: under_way.pop(0).wait())  # under NCCL this orders the stream, no more
+                blend(wave)
+
         before = None
         for wave, message in self._waves(2 if weights else 1):
             host(message.zero_)  # this rank may have no member in a bucket
             pool(wave)
-            host(
-                lambda sent=message: under_way.append(
-                    torch.distributed.all_reduce(sent, group=self._group, async_op=True)
-                )
-            )  # type: ignore[misc]
-            for arrived in filter(None, [before]):
-                host(lambda: under_way.pop(0).wait())  # under NCCL this orders the stream, no more
-                blend(arrived)
+            host(partial(send, message))
+            receive(before)
             before = wave
-        if before is not None:
-            host(lambda: under_way.pop(0).wait())
-            blend(before)
+        receive(before)

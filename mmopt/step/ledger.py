@@ -20,7 +20,7 @@ _pinned_used = _PINNED_PAGE
 
 
 def _pinned_for_good(size: int) -> Tensor:
-    """Never freed, since a kernel that is still queued may write there after its optimizer is gone."""
+    """Never freed, since a queued kernel may write there after its optimizer is gone."""
     global _pinned_used
     if _pinned_used + size > _PINNED_PAGE:
         _pinned.append(
@@ -50,9 +50,9 @@ class Ledger:
     """`models` lies where the policy runs. `status` lies in host memory, so no one waits for it."""
 
     ranks_have_met = False
+    """Since the optimizer was made or loaded."""
     common_settings: tuple[float, ...] = ()
     """Beyond a step's schedule, what all ranks must agree on."""
-    """Since the optimizer was made or loaded."""
 
     def __init__(self, names: Sequence[str] = ("",)) -> None:
         self.names, self._warned = list(names), set[str]()
@@ -120,8 +120,8 @@ class Ledger:
                 self._warned |= faulty
                 whose = "the gradient norm" + (f" of {', '.join(map(repr, new))}" * any(new))
                 warnings.warn(
-                    f"{whose} is not finite, so the step was skipped. `skipped_steps` counts these; "
-                    "torch.autograd.detect_anomaly() finds their cause.",
+                    f"{whose} is not finite, so the step was skipped. `skipped_steps` counts "
+                    "these; torch.autograd.detect_anomaly() finds their cause.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
@@ -132,6 +132,6 @@ class Ledger:
             news[Status.STREAK] = 0
             self.models[:, ModelRow.STREAK].zero_()
             raise RuntimeError(
-                f"{MOST_SKIPS} steps in a row were skipped because the gradient norm was not finite, "
-                "so nothing is training. torch.autograd.detect_anomaly() finds the cause."
+                f"{MOST_SKIPS} steps in a row were skipped because the gradient norm was not "
+                "finite, so nothing is training. torch.autograd.detect_anomaly() finds the cause."
             )

@@ -12,9 +12,9 @@ from ..backend import native
 from ..backend.choice import assign
 from ..backend.workspace import is_capturing
 from ..plan.guard import Findings
-from ..plan.layout import NoGrad, Seen, TensorRow
+from ..plan.layout import NoGrad, Seen, TensorRow, Wants
 from ..plan.plan import Plan
-from ..plan.storage import AVERAGE
+from ..plan.storage import AVERAGE, AVERAGE_WEIGHT
 from ..plan.structure import Stacked, Structure
 from ..plan.tensors import Groups, State, local, parameters_of
 from ..rules.definition import Rule
@@ -53,6 +53,14 @@ def _refuse_capture() -> None:
         )
 
 
+def _drop_idle_averages(groups: Groups, state: State) -> None:
+    """Where `ema_decay` is None again. No step visits a frozen tensor, to drop its own."""
+    if any(AVERAGE in entries for entries in state.values() if type(entries) is dict):
+        for param in parameters_of([group for group in groups if group.get("ema_decay") is None]):
+            for key in (AVERAGE, AVERAGE_WEIGHT):
+                state.get(param, {}).pop(key, None)
+
+
 class Planner:
     def __init__(self, backend: str) -> None:
         self.backend = backend
@@ -74,7 +82,7 @@ class Planner:
 
     def _mend(self, subject: Subject, wants: int, found: Findings | None) -> Read:
         groups, state, _, grads, stacked = subject
-        params, plan = parameters_of(groups), self.plan
+        params, plan, old_plan = parameters_of(groups), self.plan, self.plan
         guarded = stacked.tensors if stacked else params
         settled: set[int] = set()
         untouched: list[int] = []
@@ -107,6 +115,8 @@ class Planner:
             else:
                 if untouched:
                     plan.args.rows[np.isin(plan.source_of, untouched), TensorRow.GRAD] = NoGrad.IDLE
+                if plan is not old_plan and wants & Wants.RULE:
+                    _drop_idle_averages(groups, state)
                 return plan, found, grads, list(copies.values())
             settled.update(untouched)
             read = plan.guard.read(groups, state, stacked and stacked.tensors, grads, wants)

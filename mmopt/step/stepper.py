@@ -59,7 +59,7 @@ def _due(request: Request) -> tuple[bool, bool, bool]:
 
 
 def _without_gradients(subject: Subject) -> Subject:
-    """For a step that reads none. A frozen tensor that has one trains, and any tensor can say so."""
+    """For a step that reads none. A frozen tensor that has one trains, so it keeps a stand-in."""
     params = subject.stacked.tensors if subject.stacked else parameters_of(subject.groups)
     pairs = zip(params, subject.grads or [param.grad for param in params], strict=True)
     marks = [None if p.requires_grad or grad is None else p.detach() for p, grad in pairs]
@@ -73,6 +73,8 @@ class Stepper:
         """Replays read their tables, whatever plan comes next."""
         self.expects_gradients = True
         """Until the first update."""
+        self.shows_average = False
+        """Kept here, since a wrapper such as Fabric's would take an attribute of the optimizer."""
         self.lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -322,3 +322,51 @@ def test_rows_without_a_sparse_gradient_are_averaged_too():
         optimizer.step()
         history.append(weights(optimizer))
     assert_shows(optimizer, mean_of(history))
+
+
+def test_none_drops_the_average_of_a_frozen_tensor_too():
+    train(optimizer := mmopt.AdamW(params := make_params(SHAPES), 0.1, ema_decay=DECAY), 3)
+    params[0].requires_grad_(False).grad = None
+    for decay in (None, DECAY):
+        optimizer.param_groups[0]["ema_decay"] = decay
+        optimizer.step()
+    assert_same(shown(optimizer), weights(optimizer))
+
+
+def test_an_average_is_not_spread_over_a_tensor_that_has_grown():
+    train(optimizer := mmopt.AdamW(params := make_params([(1, 4)]), ema_decay=DECAY), 2)
+    params[0].data = torch.zeros(3, 4)
+    with pytest.raises(ValueError, match="has an average of shape"):
+        shown(optimizer)
+    assert not params[0].any()
+
+
+def through_dcp(source, target, folder, **options):
+    dcp.save(get_state_dict(*source)[1], checkpoint_id=folder)
+    own, saved = get_state_dict(*target)
+    dcp.load(saved, checkpoint_id=folder, **options)
+    set_state_dict(*target, model_state_dict=own, optim_state_dict=saved)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    "make", [lambda params: mmopt.AdamW(params, ema_decay=DECAY), mmopt.AdamWScheduleFree]
+)
+def test_dcp_cannot_drop_the_average_of_a_frozen_tensor(make, tmp_path):
+    source, target = ((model := nn.Linear(3, 2), make(model.parameters())) for _ in range(2))
+    train(source[1], 3)
+    target[0].bias.requires_grad_(False)
+    with pytest.raises(ValueError, match="load with those trainable"):
+        through_dcp(source, target, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_average_that_starts_at_a_dcp_resume_leaves_out_the_initial_weights(tmp_path):
+    model, fresh = nn.Linear(3, 2), nn.Linear(3, 2)
+    train(stock := torch.optim.AdamW(model.parameters()), 2)
+    optimizer = mmopt.AdamW(fresh.parameters(), ema_decay=DECAY)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    through_dcp((model, stock), (fresh, optimizer), tmp_path, planner=planner)
+    fresh.load_state_dict(model.state_dict())
+    assert_shows(optimizer, mean_of(train(optimizer, 2)))
+    assert optimizer.state[fresh.bias]["step"] == 4

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from mmopt.triton_kernels.launch import Launcher
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import mmopt
 from mmopt.backend import choice
-from mmopt.triton_kernels.launch import Launcher
 
 OPTIONS = {
     "masters": {"master_weights": True},

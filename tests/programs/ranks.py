@@ -17,7 +17,7 @@ import torch_optimizer
 from helpers import ADAM, backends_used, give_grads, make_params, named, params_of
 from reference import Reference, assert_near, assert_same, muon, snapshot, through, wide
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -286,6 +286,58 @@ def the_average_of_shards():
         with optimizer.ema_weights(), whole.ema_weights():
             torch.testing.assert_close(inside := models[0](x), twins[0](x))
         assert torch.equal(models[0](x), before) and not torch.allclose(inside, before)
+
+
+def schedule_free_on_shards():
+    models, x = sharded(twins := [net()]), torch.randn(3, 5)
+    optimizers = [mmopt.AdamWScheduleFree(each[0].parameters(), 0.1) for each in (models, twins)]
+    for _ in range(3):
+        backward(models, twins)
+        for optimizer in optimizers:
+            optimizer.step()
+    for mode in ("train", "eval", "train"):  # each forward pass leaves the root gathered
+        for optimizer in optimizers:
+            getattr(optimizer, mode)()
+        with torch.no_grad():
+            torch.testing.assert_close(models[0](x), twins[0](x))
+
+    spread = ZeroRedundancyOptimizer((model := net()).parameters(), mmopt.AdamWScheduleFree)
+    give_grads(list(model.parameters()))
+    spread.step()
+    with pytest.raises(RuntimeError, match="only part of the weights"):
+        spread.optim.eval()
+
+
+def bfloat16_shards_resume_to_the_bit():
+    """Saved in eval mode, with masters, as shards and as whole tensors."""
+
+    def made():
+        (model,) = sharded([net().bfloat16()])
+        return model, mmopt.AdamWScheduleFree(model.parameters(), 0.1, master_weights=True)
+
+    for whole in (False, True):
+        (model, optimizer), (fresh, resumed) = made(), made()
+        for _ in range(5):
+            model(torch.randn(4, 5).bfloat16()).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+        optimizer.eval()
+        options = StateDictOptions(full_state_dict=whole)
+        weights, state = get_state_dict(model, optimizer, options=options)
+        if not whole:
+            dcp.save({"weights": weights, "state": state}, checkpoint_id=FOLDER / f"modes{WORLD}")
+            weights, state = get_state_dict(fresh, resumed)
+            dcp.load({"weights": weights, "state": state}, checkpoint_id=FOLDER / f"modes{WORLD}")
+        set_state_dict(
+            fresh, resumed, model_state_dict=weights, optim_state_dict=state, options=options
+        )
+        optimizer.train(), resumed.train()
+        for param, other in zip(model.parameters(), fresh.parameters(), strict=True):
+            lows = (
+                optimizer.state[param]["master_low_bits"],
+                resumed.state[other]["master_low_bits"],
+            )
+            assert_same(param.to_local(), other.to_local())
+            assert_same(*(each.to_local() for each in lows))
 
 
 def zero_redundancy():
@@ -670,7 +722,12 @@ def muon_on_replicas_and_shards():
         optimizer, reference = make(model), Reference(make(twin), muon)
         with mock.patch.object(matrices, "orthogonalise_", wraps=matrices.orthogonalise_) as spy:
             for _ in range(3):
-                backward([model], [twin])
+                # A backward pass's are nearly singular, where the iteration magnifies rounding.
+                for param, other in zip(model.parameters(), twin.parameters(), strict=True):
+                    grad = other.grad = torch.randn_like(other)
+                    if isinstance(param, DTensor):
+                        grad = distribute_tensor(grad, param.device_mesh, param.placements)
+                    param.grad = grad.clone()
                 optimizer.step(), reference.step()
         for (name, _, _), param in zip(reference.tensors(), params_of(optimizer), strict=True):
             assert_near(full(param), reference.weights[name], name)

@@ -86,7 +86,7 @@ class Member:
 
     def narrow_to_rows(self, sparse: Tensor, keys: Sequence[str]) -> None:
         """Works on just the rows that have a gradient, until `finish`."""
-        rows, tables = tuple(sparse.indices()), [self.param, *map(self.entries.get, keys)]
+        rows, tables = tuple(sparse.indices()), [self.param, *(self.entries[key] for key in keys)]
         self._rows = rows, [(table, table[rows]) for table in tables]
         self.param, *slots = (taken for _, taken in self._rows[1])
         self.grad, self.entries = (
@@ -162,7 +162,8 @@ class Member:
         value = _like(value, self.of(self.param, piece))
         value = value if piece else flat(value, self.axes())
         if whole := self._values_and_noise(slot):
-            put(whole[0][elements], value, when), put(whole[1][elements], noise, when)
+            put(whole[0][elements], value, when)
+            put(whole[1][elements], noise, when)
             return
         new = codes.encode(value, slot.positive, noise)
         put(self.flat(stored)[elements], new[0], when)

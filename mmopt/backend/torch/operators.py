@@ -124,10 +124,13 @@ def step_lists(members: Sequence[Member], facts: GroupFacts) -> None:
         params = [m.param.clone() if facts.writable is False else m.param for m in batch]
         lists = [params, grads, *([m.entries[k] for m in batch] for k in keys)]
         if rule is sgd:
-            options = {"momentum": float(group["momentum"]), "nesterov": bool(group["nesterov"])}
+            options: Any = {
+                "momentum": float(group["momentum"]),
+                "nesterov": bool(group["nesterov"]),
+            }
             buffers = lists[2] if keys else []
             torch._fused_sgd_(
-                *lists[:2], buffers, dampening=0, is_first_step=False, **options, **rest
+                params, grads, buffers, dampening=0, is_first_step=False, **options, **rest
             )
         else:
             _adam(rule, group, lists, [member.entries[COUNT] for member in batch], **rest)

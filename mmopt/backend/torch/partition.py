@@ -80,7 +80,8 @@ class TorchPartition:
                 member.finish()
         self.members, self.decider.options, self.decider.decided = {}, {}, {}
         for work in self._works:
-            work.tasks.clear(), work.listed.clear()
+            work.tasks.clear()
+            work.listed.clear()
 
     def sumsq(self, positions: Indices) -> list[Launch]:
         return [self._sumsq]

@@ -93,7 +93,7 @@ class GroupFacts:
         scale = decided["scale"]
         if isinstance(scale, Tensor):
             half = torch.where(scale < 2**-100, 2.0**-100, 1.0)
-            self.factors = [half, scale / half] if decider.options else [scale]
+            self.factors: list[Any] = [half, scale / half] if decider.options else [scale]
         else:
             self.factors = (
                 [2.0**-100, scale * 2.0**100] if scale < 2**-100 else [scale] * (scale != 1)
@@ -104,15 +104,16 @@ class GroupFacts:
         return float(value) if self.on_host else value
 
     def _gather(self, tasks: Sequence[Task], key: str | None) -> Any:
-        if key is None or (found := [task.member.entries.get(key) for task in tasks])[0] is None:
+        if key is None or tasks[0].member.entries.get(key) is None:
             return 0.0
+        found = [task.member.entries[key] for task in tasks]
         return (
             found[0].item()
             if self.on_host
             else torch.stack([t.reshape(()) for t in found]).double().detach()
         )
 
-    def _scatter(self, tasks: Sequence[Task], key: str, new: Any, old: Any, when: Flag) -> None:
+    def _scatter(self, tasks: Sequence[Task], key: str, new: Any, old: Any, when: Any) -> None:
         stored = [task.member.entries[key] for task in tasks]
         with torch.no_grad():
             if self.on_host:

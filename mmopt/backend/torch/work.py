@@ -223,7 +223,8 @@ class TorchWork:
                     sums = [stable_sum(torch.as_tensor(t).to(grad).expand_as(grad)) for t in terms]
                     row = self.sums[self._index[task.position], : len(terms)]
                     if task.position not in measured:
-                        measured.add(task.position), row.zero_()
+                        measured.add(task.position)
+                        row.zero_()
                     row += torch.stack(sums).to(row.device)
 
     def _update(self) -> None:

@@ -1,9 +1,12 @@
 """Members that are alike, and the pass that runs the first one's code on the tensors of all."""
 
+import pickle
+import random
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -136,7 +139,10 @@ class Batch:
         if self.size == 1 and not self._perceptron:
             raise Unbatchable("one member runs faster by itself")
         weights = [column.stacked for column in self.columns if column.are_parameters]
+        generators = _host_generators()
         result = self._pass(call, Trial(self.size, [*weights, *call.tensors()]))
+        if _host_generators() != generators:
+            raise Unbatchable("forward() draws random numbers from Python or NumPy")
         written = self._changed(before)
         if common := self._common_buffers.intersection(written):
             raise Unbatchable(f"each member updates {min(common)!r}, which all of them hold")
@@ -160,6 +166,8 @@ class Batch:
                 if call.has_rows:
                     call = call.with_tensors(map(batching.wrap, call.tensors()))
                 weights = list(map(batching.wrap, stacked))
+                for column, weight in zip(self.columns, weights, strict=True):
+                    weight._is_param = column.are_parameters  # type: ignore[attr-defined]
                 self._put(weights)
                 with batching:
                     result = self._module(*call.args, **call.kwargs)
@@ -187,6 +195,11 @@ class Batch:
     def _put(self, tensors: list[Tensor]) -> None:
         for (registry, key), tensor in self._holders(tensors):
             registry[key] = tensor
+
+
+def _host_generators() -> bytes:
+    """Their state. One pass would give all members the same draws from them."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 @cache

@@ -1,14 +1,18 @@
 """Corresponding tensors of all members, stored as the rows of one."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from .naming import AutogradOverride
 from .stamps import Addresses
 
 _BASE: Any = torch._C.TensorBase
@@ -53,8 +57,7 @@ class Column:
         self.is_dissolved = self._was_intact = False
         self.needs_members = True
         """Whether autograd has to reach each member. True too while that is not known."""
-        self.was_asked_for: bool | None = None
-        """Whether a backward pass named the members, as `autograd.grad` does; None before any."""
+        self._named: Container[int] | None = None
         self.may_have_gradients, self._has_met_ddp = True, False
         self._hooks = list(map(_hook_gradient, members)) if self._can_train() else []
         if self.are_parameters:
@@ -97,20 +100,54 @@ class Column:
             return True
         trains = [member.requires_grad for member in self.members]
         self.stacked.requires_grad_(any(trains))
-        self.needs_members = any(trains) and (
-            not all(trains) or bool(self.was_asked_for) or any(map(_has_hooks, self.members))
-        )
+        self.needs_members = any(trains) and (not all(trains) or any(map(_has_hooks, self.members)))
         return all(trains) or not any(trains)
 
     def operand(self, reach_members: bool) -> Tensor:
         """The stacked values, joined to the autograd graph."""
         self.trains_alike()
         self._has_met_ddp |= reach_members
-        reach_members |= self.needs_members
-        gathers = reach_members or self.was_asked_for is None
-        if gathers and self.stacked.requires_grad and torch.is_grad_enabled():
-            return _Gather.apply(self, reach_members, self.stacked, *self.members)
+        if (reach_members or self.needs_members) and self.stacked.requires_grad:
+            return _Gather.apply(self, *self.members)
         return self.stacked
+
+    def expect_change(self, thaws: bool = False) -> None:
+        """Before a member is frozen, thawed or given a hook, which bears on earlier graphs too."""
+        if thaws and self._can_train():
+            self.stacked.requires_grad_()
+        if not self.needs_members and self.stacked.requires_grad:
+            self._divert_gradient()
+        self.needs_members = True
+
+    @contextmanager
+    def giving_only_to(self, named: Container[int]) -> Iterator[None]:
+        """For a backward pass that names the tensors with these ids."""
+        hook, self._named = self._divert_gradient(), named
+        try:
+            yield
+        finally:
+            self._named = None
+            hook.remove()
+
+    def _divert_gradient(self) -> RemovableHandle:
+        """The hook lasts as long as the graphs that now lead to `stacked`."""
+        with torch.inference_mode(False):
+            return get_gradient_edge(self.stacked).node.register_prehook(self._deal_out)
+
+    def _deal_out(self, grads: tuple[Tensor | None]) -> tuple[Tensor | None]:
+        """Gives the rows to the members through autograd, unless all take theirs alike."""
+        (grad,), named = grads, self._named
+        takers = {
+            row: member
+            for row, member in enumerate(self.members)
+            if member.requires_grad and (named is None or id(member) in named)
+        }
+        if grad is None or (len(takers) == len(grad) and not any(map(_has_hooks, self.members))):
+            return grads
+        if takers:
+            rows = [grad[row] for row in takers]
+            torch.autograd.backward([*takers.values()], rows, create_graph=torch.is_grad_enabled())
+        return (None,)
 
     def hand_out_gradients(self) -> None:
         _hand_out(self.members, self.stacked)
@@ -132,8 +169,8 @@ class Column:
             return None  # separate tensors that happen to be adjacent
         return first.detach().as_strided(self.stacked.shape, self.stacked.stride())
 
-    def dissolve(self) -> None:
-        """Makes the members ordinary again, each in memory of its own."""
+    def dissolve(self, moves: bool = True) -> None:
+        """Makes the members ordinary again; with `moves`, each in memory of its own."""
         if self.is_dissolved:
             return
         self.is_dissolved = True
@@ -150,19 +187,14 @@ class Column:
                 if isinstance(member, StackedParameter):
                     member.__class__ = nn.Parameter  # type: ignore[assignment]
                     del vars(member)["column"]
-                if 0 <= member.data_ptr() - start < self.stacked.nbytes:
+                if moves and 0 <= member.data_ptr() - start < self.stacked.nbytes:
                     member.data = member.data.clone()
 
 
 def operands(columns: Sequence[Column]) -> list[Tensor]:
     # DDP waits for each member's parameter to get its gradient from autograd.
     reach_members = DistributedDataParallel._active_ddp_module is not None
-    found = [column.operand(reach_members) for column in columns]
-    leaves = [(t.numel(), at) for at, t in enumerate(found) if t.requires_grad and t.is_leaf]
-    if leaves and torch.is_grad_enabled():
-        _, smallest = min(leaves)
-        found[smallest] = _Alarm.apply(columns, found[smallest], columns[smallest].members[0])
-    return found
+    return [column.operand(reach_members) for column in columns]
 
 
 def _note_gradient(param: Tensor) -> None:
@@ -199,47 +231,22 @@ def _hand_out(members: Sequence[Tensor], stacked: Tensor) -> None:
 
 
 class _Gather(torch.autograd.Function):
-    """The stacked values as a function of both the leaf and the members; one gets the gradient."""
+    """The stacked values as a function of the members."""
 
     @staticmethod
-    def forward(ctx: Any, column: Column, to_members: bool, stacked: Tensor, *_: Tensor) -> Tensor:
-        ctx.column, ctx.to_members = column, to_members
-        return stacked.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        column, names_inputs = ctx.column, not torch.autograd._is_checkpoint_valid()
-        column.was_asked_for = column.was_asked_for or names_inputs
-        column.needs_members |= names_inputs
-        if names_inputs or ctx.to_members:
-            return None, None, None, *grad.unbind()
-        return None, None, grad, *[None] * len(column.members)
-
-
-class _Alarm(torch.autograd.Function):
-    """One edge to a member, without which `backward(inputs=...)` would do nothing in silence."""
-
-    @staticmethod
-    def forward(ctx: Any, columns: Sequence[Column], stacked: Tensor, _: Tensor) -> Tensor:
-        ctx.columns = columns
-        return stacked.detach()
+    def forward(ctx: Any, column: Column, *_: Tensor) -> Tensor:
+        return column.stacked.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.autograd._is_checkpoint_valid():  # it names no inputs
-            return None, grad, None
-        for column in ctx.columns:
-            column.was_asked_for = column.needs_members = True
-        raise RuntimeError(
-            "this backward pass names parameters of a Stack, whose graph no longer led to each "
-            "member because earlier passes were plain. From now on it does: call the stack again."
-        )
+        return None, *grad.unbind()
 
 
 class StackedParameter(nn.Parameter):
     """A parameter that is a row of a column. Its copies and pickles are plain parameters."""
 
     column: Column
+    __torch_function__ = AutogradOverride()  # type: ignore[assignment]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)
@@ -251,6 +258,13 @@ class StackedParameter(nn.Parameter):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(nn.Parameter(self.data, self.requires_grad))
+
+    def detach(self) -> Tensor:
+        alias = super().detach()
+        # nn.Parameter(self) insists on this class, and then marks it, which takes the class away.
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            alias.__class__ = StackedParameter
+        return alias
 
     @property
     def grad(self) -> Tensor | None:
@@ -273,17 +287,18 @@ class StackedParameter(nn.Parameter):
         if "column" not in vars(self):  # swap_tensors has given a member's class to another tensor
             Tensor.__setattr__(self, "__class__", nn.Parameter)
         elif name == "requires_grad":
-            self.column.needs_members = True
+            self.column.expect_change(thaws=bool(value))
         elif name == "__class__" or (name == "data" and _placement(value) != _placement(self)):
-            self.column.dissolve()
+            self.column.dissolve(moves=name != "data")  # `value` may be another member's row
         Tensor.__setattr__(self, name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:  # type: ignore[override]
-        self.requires_grad = requires_grad
-        return self
+        if "column" in vars(self):
+            self.column.expect_change(thaws=requires_grad)
+        return super().requires_grad_(requires_grad)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
-        self.column.dissolve()
+        self.column.dissolve(moves=False)
         return self.set_(*args, **kwargs)
 
     def share_memory_(self) -> Any:
@@ -291,11 +306,11 @@ class StackedParameter(nn.Parameter):
         return self.share_memory_()
 
     def register_hook(self, hook: Any) -> Any:
-        self.column.needs_members = True
+        self.column.expect_change()
         return super().register_hook(hook)
 
     def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
-        self.column.needs_members = True
+        self.column.expect_change()
         return super().register_post_accumulate_grad_hook(hook)
 
 

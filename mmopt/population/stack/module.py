@@ -108,7 +108,7 @@ class Stack(nn.ModuleDict):
         return self._run(Call(args, kwargs, has_rows=True))
 
     def _columns(self) -> list[Column]:
-        return list(self._cache.columns.values())
+        return [column for column in self._cache.columns.values() if not column.is_dissolved]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         batch = next(iter(self._cache.verdicts), None)
@@ -138,10 +138,15 @@ class Stack(nn.ModuleDict):
                 try:
                     return batch.run(call, signature)
                 except Unbatchable as error:
-                    self._refuse(signature, error)
+                    refusal = self._refusal(error)
+                result = self._loop(call)  # bad input raises here, and is no reason to loop again
+                if len(cache.refusals) >= _MOST_REFUSALS:
+                    cache.refusals.clear()
+                cache.refusals[signature], cache.last_reason = refusal, refusal.reason
+                return result
         return self._loop(call)
 
-    def _refuse(self, signature: tuple[Any, ...], error: Unbatchable) -> None:
+    def _refusal(self, error: Unbatchable) -> Refusal:
         first = Member(*next(iter(self.items())))
         unlike_behaviour(first, Member(*next(reversed(self._modules.items()))))  # finds its parts
         watch = Watch(first.parts)
@@ -152,11 +157,8 @@ class Stack(nn.ModuleDict):
             changed, watch = not watch.is_unchanged(), Watch(first.parts)
             return changed
 
-        if len(self._cache.refusals) >= _MOST_REFUSALS:
-            self._cache.refusals.clear()
         holds = keeps_changing if isinstance(error, KeepsState) else watch.is_unchanged
-        self._cache.refusals[signature] = Refusal(str(error), holds)
-        self._cache.last_reason = str(error)
+        return Refusal(str(error), holds)
 
     def _loop(self, call: Call) -> Any:
         calls = [call] * len(self)
