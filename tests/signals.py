@@ -25,6 +25,9 @@ def signal_at(moment, number=signal.SIGINT, handler=signal.default_int_handler):
     try:
         sys.setprofile(count)
         yield passed
+        sys.setprofile(None)
+        if moment and passed[0] < moment:  # a warm cache, or no garbage to collect, made it shorter
+            signal.raise_signal(number)
     finally:
         sys.setprofile(None)
         signal.signal(number, before)
