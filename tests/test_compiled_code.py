@@ -100,7 +100,7 @@ def test_cuda_norm_has_its_loads_in_flight_together():
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 def test_a_small_population_is_spread_over_the_chip(backend):
     """24 MLPs of 32-64-64-10. Their members in turn would make 7 blocks."""
-    span = span_of(24, backend, needs_blocks=False)
+    span = span_of(24, backend, needs_blocks=False, itemsize=4)
     assert sum(-(-size // span) for size in (2048, 64, 4096, 64, 640, 10)) >= 30
 
 
@@ -108,9 +108,10 @@ TRITON_TUNED = {  # the registers, and the wide loads and stores
     "adamw:float32": (64, 8, 6),
     "adamw:bfloat16": (64, 4, 3),
     "adamw:bfloat16:masters": (64, 5, 4),
-    "adamw:bfloat16:int8": (80, 4, 3),
+    "adamw:bfloat16:int8": (64, 4, 3),
     "adamw:bfloat16:members=4": (64, 4, 3),
     "adamw:bfloat16:members=64": (128, 8, 6),  # it takes two packs in each thread
+    "adamw:float32:members=64": (128, 8, 6),  # exact quotients and roots take the rest
 }
 TRITON_GENERAL = (  # between them, all of the rule language and every kind of storage and pool
     "lamb:float32:members=2:ema",

@@ -1,13 +1,14 @@
 """The two 8-bit formats, with the same bits as csrc/core/codes.h. The last axis is a block.
 
 A GPU shifts and selects at half the rate at which it multiplies. So a code is made in the top byte
-of its word, and only a program that has a NaN or an inf takes care of them when it encodes.
+of its word, and only a program that has a NaN or an inf has to be `CAREFUL` of them.
 """
 
 import triton
 import triton.language as tl
 
 from . import columns as col
+from .instructions import power_of_two
 from .rounding import bits_of, float_of, word
 
 INFINITY, LEAST_NORMAL = tl.constexpr(0x7F800000), tl.constexpr(0x00800000)
@@ -17,7 +18,7 @@ SIGN_AND_CODE = tl.constexpr(0x87F00000 - 2**32)
 
 @triton.jit
 def _to_code(bits: tl.tensor, base: tl.tensor, dropped: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    power = (1 << (24 - dropped)).to(tl.uint32)
+    power = power_of_two(24 - dropped).to(tl.uint32)
     return bits.to(tl.uint32) * power + ((noise << 8) - base.to(tl.uint32) * power)
 
 
@@ -43,42 +44,57 @@ def _signed(x: tl.tensor, most: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor,
 
 
 @triton.jit
-def encode(x: tl.tensor, noise: tl.tensor, POSITIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The codes, and each block's range."""
-    # A negative number would be no second moment: its bits are beyond INFINITY, as NaN's are.
-    size = bits_of(x + 0.0 if POSITIVE else tl.abs(x))
-    most = tl.max(size, 2, keep_dims=True)
-    if tl.max(most) < INFINITY:
-        if POSITIVE:
-            code, ranges = _positive(size, most.to(tl.int32), noise)
-        else:
-            code, ranges = _signed(x, most.to(tl.int32), noise)
+def size_of(x: tl.tensor, POSITIVE: tl.constexpr) -> tl.tensor:
+    """A negative number would be no second moment: its bits are beyond INFINITY, as NaN's are."""
+    return bits_of(x + 0.0 if POSITIVE else tl.abs(x))
+
+
+@triton.jit
+def largest(size: tl.tensor) -> tl.tensor:
+    return tl.max(size, 2, keep_dims=True)
+
+
+@triton.jit
+def encode(
+    x: tl.tensor, noise: tl.tensor, POSITIVE: tl.constexpr, CAREFUL: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The codes, each in the top byte of its word, and each block's range."""
+    size = size_of(x, POSITIVE)
+    finite = size < INFINITY
+    most = largest(tl.where(finite, size, 0) if CAREFUL else size).to(tl.int32)
+    if POSITIVE:
+        code, ranges = _positive(size, most, noise)
     else:
-        finite, special = size < INFINITY, most >= INFINITY
-        largest = tl.max(tl.where(finite, size, 0).to(tl.int32), 2, keep_dims=True)
+        code, ranges = _signed(x, most, noise)
+    if CAREFUL:
+        special = largest(size) >= INFINITY
         if POSITIVE:
-            code, ranges = _positive(size, largest, noise)
             odd = tl.where(size == INFINITY, word(col.CODES.INFINITY), word(col.CODES.NAN))
         else:
-            code, ranges = _signed(x, largest, noise)
             odd = word(col.CODES.SIGNED_NAN)
             code = tl.where(special & (code >> 24 == odd), 0, code)
         code = tl.where(finite, code, odd << 24)
         ranges |= tl.where(special, col.CODES.SPECIAL, 0)
-    return code >> 24, ranges
+    return code, ranges
 
 
 @triton.jit
-def decode(code: tl.tensor, ranges: tl.tensor, POSITIVE: tl.constexpr) -> tl.tensor:
+def decode(
+    code: tl.tensor, ranges: tl.tensor, POSITIVE: tl.constexpr, CAREFUL: tl.constexpr
+) -> tl.tensor:
     base = ranges >> 16 << 16
     if POSITIVE:
         number = code.to(tl.int32)
-        bits = tl.where(number != 0, number * (1 << (ranges & col.CODES.SHIFT)) + base, 0)
-        odd = number * 0x400000 + (INFINITY - col.CODES.INFINITY * 0x400000)
-        x = float_of(tl.where(number >= col.CODES.INFINITY, odd, bits))
+        bits = tl.where(number != 0, number * power_of_two(ranges & col.CODES.SHIFT) + base, 0)
+        if CAREFUL:
+            odd = number * 0x400000 + (INFINITY - col.CODES.INFINITY * 0x400000)
+            bits = tl.where(number >= col.CODES.INFINITY, odd, bits)
+        x = float_of(bits)
     else:
         # The code is a float32 with its exponent cut short.
         bits = code.to(tl.int8).to(tl.int32) << DROPPED & SIGN_AND_CODE
-        nan_bits = tl.where((ranges & col.CODES.SPECIAL) != 0, -(2**31), 1)
-        x = tl.where(bits == nan_bits, float("nan"), float_of(bits) * 2.0**127 * float_of(base))
+        x = float_of(bits) * 2.0**127 * float_of(base)
+        if CAREFUL:
+            nan_bits = tl.where((ranges & col.CODES.SPECIAL) != 0, -(2**31), 1)
+            x = tl.where(bits == nan_bits, float("nan"), x)
     return x

@@ -10,7 +10,7 @@ import numpy
 import torch
 import triton
 
-from mmopt.backend.kernels import Context
+from mmopt.backend.kernels import LINE, Context
 from mmopt.codegen.cpp import digest
 from mmopt.codegen.traits import traits_of
 from mmopt.codegen.triton import policy_source, rule_source
@@ -21,6 +21,7 @@ from mmopt.rules.policy import traced_policy
 from mmopt.rules.stages import identity
 
 from . import tile
+from .columns import CODED
 from .decide import decide_kernel
 from .prepare import TENSORS_PER_PROGRAM, prepare_kernel
 from .spec import Spec
@@ -33,7 +34,7 @@ _LANES = 8
 """Elements per thread, as in the CUDA kernels."""
 _THREADS = TILE // _LANES
 _MOST_SIDE_BY_SIDE = 4096
-"""Elements in a program: 64 members at the shortest span."""
+"""Elements in a program whose members each have the shortest span."""
 
 
 @triton.jit
@@ -72,6 +73,11 @@ def _spec(rule: Rule, fields: dict[str, int], context: Context) -> Spec:
     pools = members > 1 or bool(fields["pool"])
     masters = [bool(storage.master_key) for storage in storages]
     grain = BLOCK if any(storage.coded for storage in storages) else _LANES
+    line = LINE // min(storage.dtype.itemsize for storage in storages) if storages else 0
+    slots = tuple(
+        _bits(h.storage.slot_format(slot) for h in homes if h.rule is not rule or h.slots[index])
+        for index, slot in enumerate(rule.slots)
+    )
     return Spec(
         digest(rule),
         **{name: getattr(traits, name) for name in traits._fields if name in Spec._fields},
@@ -79,12 +85,8 @@ def _spec(rule: Rule, fields: dict[str, int], context: Context) -> Spec:
         param_formats=params,
         grad_formats=context.buffer_formats if roles & Role.FROM_BUFFER else grads,
         out_formats=context.buffer_formats if roles & Role.TO_BUFFER else grads,
-        slot_formats=tuple(
-            _bits(
-                h.storage.slot_format(slot) for h in homes if h.rule is not rule or h.slots[index]
-            )
-            for index, slot in enumerate(rule.slots)
-        ),
+        slot_formats=slots,
+        has_codes=any(formats & CODED for formats in slots),
         has_masters=any(masters),
         always_masters=all(masters) and bool(roles & Role.COUNTS),
         has_noise=any(s.noise for s in storages) and bool(traits.slots or not traits.stores_grad),
@@ -97,6 +99,7 @@ def _spec(rule: Rule, fields: dict[str, int], context: Context) -> Spec:
         side_by_side=side_by_side,
         all_at_once=members <= side_by_side,
         span=span,
+        width=BLOCK if grain == BLOCK or side_by_side == 1 else line,
         grain=grain,
         piece=span if traits.sums else max(span // 4, grain),
     )

@@ -6,17 +6,20 @@ import triton
 import triton.language as tl
 
 from . import columns as col
-from .codes import decode, encode
+from .codes import INFINITY, decode, encode, largest, size_of
+from .instructions import top_byte
 from .operand import address_of, format_of
 from .rounding import bits_of, draw, float_of, join_halves, nearest_float16, truncate_after, word
 from .storage import Elements, has_format, load, read, store, write
 
 
 class Members(NamedTuple):
-    """Scalars for one, else along the first axis. Spare ones have a real task, and no flags."""
+    """Scalars for one, else along the middle axis. Spare ones have a real task, and no flags."""
 
     task: tl.tensor
     flags: tl.tensor
+    words: "tuple[tl.tensor, ...]"
+    """Of the task. Read after a store, they and all that follows from them could not be reused."""
 
 
 @triton.jit
@@ -27,7 +30,7 @@ def has(m: Members, FLAG: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _operand(m: Members, COLUMN: tl.constexpr, FLAG: tl.constexpr) -> tl.tensor:
     """Absent for members without `FLAG`."""
-    return tl.where(has(m, FLAG), tl.load(m.task + COLUMN), 0)
+    return tl.where(has(m, FLAG), m.words[COLUMN], 0)
 
 
 @triton.jit
@@ -42,7 +45,7 @@ def factor(m: Members, COLUMN: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _noise(m: Members, offset: tl.tensor, at: Elements, NUMBER: tl.constexpr) -> tl.tensor:
-    return draw(at.first, at.lanes, tl.load(m.task + col.TASK.KEY).to(tl.uint32) + offset, NUMBER)
+    return draw(at.first, at.lanes, m.words[col.TASK.KEY].to(tl.uint32) + offset, NUMBER)
 
 
 @triton.jit
@@ -53,12 +56,10 @@ def _is_stochastic(m: Members, SPEC: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load_grad(m: Members, at: Elements, SPEC: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     operand = _operand(m, col.TASK.GRAD, col.FLAGS.STEPS | col.FLAGS.GIVES)
-    prescale = tl.where(has(m, col.FLAGS.PRESCALED), col.PRESCALE, 1.0)
-    return (
-        load(operand, at, SPEC.grad_formats, ALIGNED)
-        * prescale
-        * factor(m, col.FACTORS.SCALE, SPEC)
-    )
+    grad = load(operand, at, SPEC.grad_formats, ALIGNED)
+    if not ALIGNED:  # the survey sends such rare members this way
+        grad *= tl.where(has(m, col.FLAGS.PRESCALED), col.PRESCALE, 1.0)
+    return grad * factor(m, col.FACTORS.SCALE, SPEC)
 
 
 @triton.jit
@@ -91,7 +92,7 @@ def store_param(
     """`offset` sets this store's noise apart from an earlier one's."""
     operand = tl.where(wanted, _operand(m, col.TASK.PARAM, col.FLAGS.WRITABLE), 0)
     if SPEC.has_masters:
-        master = tl.where(operand != 0, tl.load(m.task + col.TASK.MASTER), 0)
+        master = tl.where(operand != 0, m.words[col.TASK.MASTER], 0)
         if SPEC.param_formats & 1 << col.FORMAT.BFLOAT16:
             is_split = (master != 0) & (format_of(operand) == col.FORMAT.BFLOAT16)
             write(operand, truncate_after(x, x == x, word(0x8000)), is_split, at, 16, ALIGNED)
@@ -111,69 +112,107 @@ def _ranges(
     m: Members, is_coded: tl.tensor, at: Elements, NUMBER: tl.constexpr, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where the range of each block of a slot lies, and whether it has one."""
-    start = address_of(tl.load(m.task + (col.TASK.WIDTH + SPEC.slots + NUMBER)))
-    blocks = tl.arange(0, at.lanes.shape[1])[None, :, None]
+    start = address_of(m.words[col.TASK.WIDTH + SPEC.slots + NUMBER])
+    blocks = tl.arange(0, at.lanes.shape[0])[:, None, None]
     pointer = start.to(tl.pointer_type(tl.int32)) + at.first // col.BLOCK + blocks
-    return pointer, is_coded & (at.first + blocks * col.BLOCK < tl.load(m.task + col.TASK.NUMEL))
+    return pointer, is_coded & (at.first + blocks * col.BLOCK < m.words[col.TASK.NUMEL])
 
 
 @triton.jit
 def _is_coded(slot: tl.tensor, FORMATS: tl.constexpr) -> tl.tensor:
     return has_format(
-        slot,
-        col.FORMAT.POSITIVE8 if FORMATS & 1 << col.FORMAT.POSITIVE8 else col.FORMAT.SIGNED8,
-        FORMATS,
+        slot, col.FORMAT.POSITIVE8 if FORMATS & col.POSITIVE else col.FORMAT.SIGNED8, FORMATS
     )
 
 
 @triton.jit
-def _load_slot(
+def _fetch_codes(
     m: Members, at: Elements, NUMBER: tl.constexpr, SPEC: tl.constexpr, ALIGNED: tl.constexpr
-) -> tl.tensor:
-    FORMATS: tl.constexpr = SPEC.slot_formats[NUMBER]
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A slot's codes, its ranges, and the ranges again as a list that each warp has whole."""
     slot = _operand(m, col.TASK.WIDTH + NUMBER, col.FLAGS.STEPS)
-    x = load(slot, at, FORMATS, ALIGNED)
-    if FORMATS & col.CODED:
-        is_coded = _is_coded(slot, FORMATS)
-        pointer, exists = _ranges(m, is_coded, at, NUMBER, SPEC)
-        code, ranges = read(slot, is_coded, at, 8, ALIGNED), tl.load(pointer, exists, other=0)
-        decoded = decode(code, ranges, FORMATS & 1 << col.FORMAT.POSITIVE8)
-        x = decoded if FORMATS & col.CODED == FORMATS else tl.where(is_coded, decoded, x)
-    return x
+    is_coded = _is_coded(slot, SPEC.slot_formats[NUMBER])
+    pointer, exists = _ranges(m, is_coded, at, NUMBER, SPEC)
+    return (
+        read(slot, is_coded, at, 8, ALIGNED),
+        tl.load(pointer, exists, other=0),
+        tl.load(tl.ravel(pointer), tl.ravel(exists), other=0),
+    )
 
 
 @triton.jit
-def _store_slot(
+def _decoded(
     m: Members,
-    x: tl.tensor,
-    at: Elements,
-    NUMBER: tl.constexpr,
+    x: "tuple[tl.tensor, ...]",
+    fetched: "tuple[tl.tensor, ...]",
     SPEC: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    FORMATS: tl.constexpr = SPEC.slot_formats[NUMBER]
-    slot = _operand(m, col.TASK.WIDTH + NUMBER, col.FLAGS.STEPS)
-    noise = _noise(m, word(0), at, 1 + NUMBER)
-    store(slot, x, _is_stochastic(m, SPEC), noise, at, FORMATS, ALIGNED)
-    if FORMATS & col.CODED:
-        if not ALIGNED:  # else its blocks are whole
-            x = tl.where(at.in_range, x, 0.0)
-        code, ranges = encode(x, noise, FORMATS & 1 << col.FORMAT.POSITIVE8)
-        is_coded = _is_coded(slot, FORMATS)
-        pointer, exists = _ranges(m, is_coded, at, NUMBER, SPEC)
-        write(slot, code, is_coded, at, 8, ALIGNED)
-        tl.store(pointer, ranges, exists)
+    CAREFUL: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    values = x[:2]
+    for i in tl.static_range(tl.constexpr(SPEC.slots)):
+        value = x[2 + i]
+        if SPEC.slot_formats[i] & col.CODED:
+            code, ranges = fetched[2 * i], fetched[2 * i + 1]
+            decoded = decode(code, ranges, SPEC.slot_formats[i] & col.POSITIVE, CAREFUL)
+            if SPEC.slot_formats[i] & col.CODED == SPEC.slot_formats[i]:
+                value = decoded
+            else:
+                slot = _operand(m, col.TASK.WIDTH + i, col.FLAGS.STEPS)
+                value = tl.where(_is_coded(slot, SPEC.slot_formats[i]), decoded, value)
+        values += (value,)
+    return values
 
 
 @triton.jit
 def load_operands(
     m: Members, at: Elements, SPEC: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The parameter, the gradient and each slot."""
+    """The parameter, the gradient and each slot. All are asked for before any is waited for."""
     x = (load_param(m, at, SPEC, ALIGNED), load_grad(m, at, SPEC, ALIGNED))
-    for number in tl.static_range(tl.constexpr(SPEC.slots)):
-        x += (_load_slot(m, at, number, SPEC, ALIGNED),)  # type: ignore[assignment]
+    fetched, marks = (), word(0).to(tl.int32)
+    for i in tl.static_range(tl.constexpr(SPEC.slots)):
+        slot = _operand(m, col.TASK.WIDTH + i, col.FLAGS.STEPS)
+        x += (load(slot, at, SPEC.slot_formats[i], ALIGNED),)  # type: ignore[assignment]
+        if SPEC.slot_formats[i] & col.CODED:
+            code, ranges, listed = _fetch_codes(m, at, i, SPEC, ALIGNED)
+            marks |= listed
+        else:
+            code, ranges = slot, slot  # unused, but they keep the places of the others
+        fetched += (code, ranges)  # type: ignore[assignment]
+    if SPEC.side_by_side > 1 and SPEC.shares:
+        tl.debug_barrier()  # or the compiler puts the other loads off until the gradient is pooled
+    if SPEC.has_codes:
+        if not ALIGNED:
+            x = _decoded(m, x, fetched, SPEC, True)
+        elif tl.max(marks & col.CODES.SPECIAL) == 0:
+            x = _decoded(m, x, fetched, SPEC, False)
+        else:
+            x = _decoded(m, x, fetched, SPEC, True)
     return x
+
+
+@triton.jit
+def _store_codes(
+    m: Members,
+    x: "tuple[tl.tensor, ...]",
+    at: Elements,
+    SPEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> None:
+    for i in tl.static_range(tl.constexpr(SPEC.slots)):
+        if SPEC.slot_formats[i] & col.CODED:
+            # Aligned blocks are whole.
+            value = x[2 + i] if ALIGNED else tl.where(at.in_range, x[2 + i], 0.0)
+            noise = _noise(m, word(0), at, 1 + i)
+            code, ranges = encode(value, noise, SPEC.slot_formats[i] & col.POSITIVE, CAREFUL)
+            slot = _operand(m, col.TASK.WIDTH + i, col.FLAGS.STEPS)
+            is_coded = _is_coded(slot, SPEC.slot_formats[i])
+            write(slot, top_byte(code, ALIGNED), is_coded, at, 8, ALIGNED)
+            # Shaped so that each range is stored by the warp that made it, with no barrier.
+            pointer, exists = _ranges(m, is_coded, at, i, SPEC)
+            lane = tl.arange(0, 32)[None, None, :]
+            tl.store(tl.max_contiguous(pointer + lane, [1, 1, 1]), ranges, exists & (lane == 0))
 
 
 @triton.jit
@@ -184,8 +223,20 @@ def store_state(
     if SPEC.stores_grad:
         out = _operand(m, col.TASK.OUT, col.FLAGS.STEPS)
         store(out, x[1], word(0) != 0, word(0), at, SPEC.out_formats, ALIGNED)
-    for number in tl.static_range(tl.constexpr(SPEC.slots)):
-        _store_slot(m, x[2 + number], at, number, SPEC, ALIGNED)
+    most = word(0)
+    for i in tl.static_range(tl.constexpr(SPEC.slots)):
+        slot = _operand(m, col.TASK.WIDTH + i, col.FLAGS.STEPS)
+        noise = _noise(m, word(0), at, 1 + i)
+        store(slot, x[2 + i], _is_stochastic(m, SPEC), noise, at, SPEC.slot_formats[i], ALIGNED)
+        if SPEC.slot_formats[i] & col.CODED:
+            most = tl.maximum(most, largest(size_of(x[2 + i], SPEC.slot_formats[i] & col.POSITIVE)))
+    if SPEC.has_codes:
+        if not ALIGNED:
+            _store_codes(m, x, at, SPEC, ALIGNED, True)
+        elif tl.max(most) < INFINITY:
+            _store_codes(m, x, at, SPEC, ALIGNED, False)
+        else:
+            _store_codes(m, x, at, SPEC, ALIGNED, True)
 
 
 @triton.jit

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from . import columns as col
-from .member import Members, factor, has, load_grad, load_param
+from .instructions import rough_reciprocal
+from .member import Members, factor, factors_of, has, load_grad, load_param
 from .operand import words
 from .rounding import bits_of, float_of
 from .storage import Elements, read, write
@@ -20,6 +21,17 @@ class Bucket(NamedTuple):
     size: tl.tensor
 
 
+class Survey(NamedTuple):
+    """Sums over a bucket's members."""
+
+    present: tl.tensor
+    odd: tl.tensor
+    """Those that are not aligned, or are prescaled."""
+    givers: tl.tensor
+    weight: tl.tensor
+    """Of the givers."""
+
+
 class Pool(NamedTuple):
     total: tl.tensor
     weight: tl.tensor
@@ -28,38 +40,104 @@ class Pool(NamedTuple):
 
 
 @triton.jit
-def members_from(bucket: Bucket, start: tl.tensor, SPEC: tl.constexpr) -> Members:
+def _tasks_and_flags(
+    bucket: Bucket, index: tl.tensor, SPEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     if SPEC.side_by_side == 1:
-        task = bucket.tasks + start * SPEC.task_words
-        return Members(task, tl.load(task + col.TASK.FLAGS).to(tl.int32))
-    else:  # noqa: RET505  (Triton would compile what follows a return)
-        index = start + tl.arange(0, SPEC.side_by_side)[:, None, None]
-        task = bucket.tasks + tl.minimum(index, bucket.size - 1) * SPEC.task_words
+        task = bucket.tasks + index * SPEC.task_words
         flags = tl.load(task + col.TASK.FLAGS).to(tl.int32)
-        return Members(task, tl.where(index < bucket.size, flags, 0))
+    else:
+        task = bucket.tasks + tl.minimum(index, bucket.size - 1) * SPEC.task_words
+        flags = tl.where(index < bucket.size, tl.load(task + col.TASK.FLAGS).to(tl.int32), 0)
+    return task, flags
+
+
+@triton.jit
+def members_from(bucket: Bucket, start: tl.tensor, SPEC: tl.constexpr) -> Members:
+    index = start
+    if SPEC.side_by_side > 1:
+        index += tl.arange(0, SPEC.side_by_side)[None, :, None]
+    task, flags = _tasks_and_flags(bucket, index, SPEC)
+    row = (tl.load(task),)
+    for column in tl.static_range(1, col.TASK.WIDTH + 2 * SPEC.slots):
+        row += (tl.load(task + column),)  # type: ignore[assignment]
+    return Members(task, flags, row)
+
+
+@triton.jit
+def _survey_of(bucket: Bucket, index: tl.tensor, SPEC: tl.constexpr) -> Survey:
+    task, flags = _tasks_and_flags(bucket, index, SPEC)
+    present, gives = (flags & col.FLAGS.PRESENT) != 0, (flags & col.FLAGS.GIVES) != 0
+    odd = present & ((flags & (col.FLAGS.ALIGNED | col.FLAGS.PRESCALED)) != col.FLAGS.ALIGNED)
+    weight = tl.where(gives, tl.load(factors_of(task, SPEC) + col.FACTORS.WEIGHT), 0.0)
+    return Survey(present.to(tl.int32), odd.to(tl.int32), gives.to(tl.int32), weight)
+
+
+@triton.jit
+def _joined(a: Survey, b: Survey) -> Survey:
+    return Survey(a.present + b.present, a.odd + b.odd, a.givers + b.givers, a.weight + b.weight)
+
+
+@triton.jit
+def survey(bucket: Bucket, SPEC: tl.constexpr) -> Survey:
+    """Each warp takes all the members for itself, so that none has to wait for another."""
+    WIDTH: tl.constexpr = 1 if SPEC.side_by_side == 1 else 32
+    index = bucket.size * 0 if WIDTH == 1 else tl.arange(0, WIDTH)
+    found = _survey_of(bucket, index, SPEC)
+    if SPEC.all_at_once:
+        for first in tl.static_range(WIDTH, SPEC.side_by_side, WIDTH):
+            found = _joined(found, _survey_of(bucket, index + first, SPEC))
+    else:
+        start = bucket.size * 0 + WIDTH
+        while start < bucket.size:
+            found = _joined(found, _survey_of(bucket, index + start, SPEC))
+            start += WIDTH
+    if WIDTH > 1:
+        found = Survey(tl.sum(found[0]), tl.sum(found[1]), tl.sum(found[2]), tl.sum(found[3]))
+    return found
 
 
 @triton.jit
 def _over_members(x: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    return x if SPEC.side_by_side == 1 else tl.sum(x, 0, keep_dims=True)
+    """Up to four members lie in one warp. Of more, a plain sum would have every thread add up
+    eight columns by shuffles. Splitting deals the columns out instead, until `_spread`."""
+    if SPEC.side_by_side >= 8:
+        x = tl.reshape(x.permute(0, 2, 1), x.shape[0], x.shape[2], x.shape[1] // 8, 2, 2, 2)
+        for _ in tl.static_range(3):
+            even, odd = tl.split(x)
+            x = even + odd
+        x = tl.sum(x, 2, keep_dims=True)
+    elif SPEC.side_by_side > 1:
+        x = tl.sum(x, 1, keep_dims=True)
+    return x
 
 
 @triton.jit
-def pool_of(m: Members, x: tl.tensor, WEIGHTS: tl.constexpr, SPEC: tl.constexpr) -> Pool:
+def _spread(x: tl.tensor) -> tl.tensor:
+    """Gives columns back to every member's threads. A sum of one term, unlike a reshape, keeps the
+    compiler from doing so before the division, which each thread would then repeat."""
+    return tl.sum(x, 2)[:, None, :] if x.shape[2] == 1 else x
+
+
+@triton.jit
+def pool_of(
+    found: Survey, m: Members, x: tl.tensor, WEIGHTS: tl.constexpr, SPEC: tl.constexpr
+) -> Pool:
     """A finite norm has vouched for gradients. Of weights, NaN and the too large are left out."""
-    taken = has(m, col.FLAGS.PRESENT if WEIGHTS else col.FLAGS.GIVES)
-    counts = taken & (tl.abs(x) < col.POOL_LIMIT) if WEIGHTS else taken
     weight = factor(m, col.FACTORS.WEIGHT, SPEC)
-    return Pool(
-        _over_members(tl.where(counts, x * weight, 0.0), SPEC),
-        _over_members(tl.where(counts, weight, 0.0), SPEC),
-        _over_members(taken.to(tl.float32), SPEC),
-    )
+    if WEIGHTS:
+        counts = has(m, col.FLAGS.PRESENT) & (tl.abs(x) < col.POOL_LIMIT)
+        importance, members = _over_members(tl.where(counts, weight, 0.0), SPEC), found.present
+    else:
+        counts, importance, members = has(m, col.FLAGS.GIVES), found.weight, found.givers
+    total = _over_members(tl.where(counts, x * weight, 0.0), SPEC)
+    return Pool(total, importance, members.to(tl.float32))
 
 
 @triton.jit
 def _pool_from(
     bucket: Bucket,
+    found: Survey,
     start: tl.tensor,
     at: Elements,
     WEIGHTS: tl.constexpr,
@@ -68,19 +146,27 @@ def _pool_from(
 ) -> Pool:
     m = members_from(bucket, start, SPEC)
     x = load_param(m, at, SPEC, ALIGNED) if WEIGHTS else load_grad(m, at, SPEC, ALIGNED)
-    return pool_of(m, x, WEIGHTS, SPEC)
+    return pool_of(found, m, x, WEIGHTS, SPEC)
 
 
 @triton.jit
 def gathered(
-    bucket: Bucket, at: Elements, WEIGHTS: tl.constexpr, SPEC: tl.constexpr, ALIGNED: tl.constexpr
+    bucket: Bucket,
+    found: Survey,
+    at: Elements,
+    WEIGHTS: tl.constexpr,
+    SPEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> Pool:
     """In a pass of its own over the members."""
-    total, weight, members = _pool_from(bucket, bucket.size * 0, at, WEIGHTS, SPEC, ALIGNED)
-    start = bucket.size * 0 + SPEC.side_by_side
+    start = bucket.size * 0
+    total, weight, members = _pool_from(bucket, found, start, at, WEIGHTS, SPEC, ALIGNED)
+    start += SPEC.side_by_side
     while start < bucket.size:
-        more = _pool_from(bucket, start, at, WEIGHTS, SPEC, ALIGNED)
-        total, weight, members = total + more.total, weight + more.weight, members + more.members
+        more = _pool_from(bucket, found, start, at, WEIGHTS, SPEC, ALIGNED)
+        total += more.total
+        if WEIGHTS:
+            weight += more.weight
         start += SPEC.side_by_side
     return Pool(total, weight, members)
 
@@ -103,13 +189,12 @@ def send(
     bucket: Bucket, pool: Pool, at: Elements, WEIGHTS: tl.constexpr, ALIGNED: tl.constexpr
 ) -> None:
     sums, importance, totals = _in_stream(bucket)
-    write(sums, bits_of(pool.total), sums != 0, at, 32, ALIGNED)
-    anywhere = tl.zeros(pool.members.shape, tl.int32)
+    write(sums, bits_of(_spread(pool.total)), sums != 0, at, 32, ALIGNED)
     if WEIGHTS:
-        write(importance, bits_of(pool.weight), sums != 0, at, 32, ALIGNED)
+        write(importance, bits_of(_spread(pool.weight)), sums != 0, at, 32, ALIGNED)
     else:
-        tl.store(totals + anywhere, pool.weight)
-    tl.store(totals + 1 + anywhere, pool.members)
+        tl.store(totals, pool.weight)
+    tl.store(totals + 1, pool.members)
 
 
 @triton.jit
@@ -127,11 +212,22 @@ def blend(x: tl.tensor, target: tl.tensor, ratio: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def target_of(pool: Pool, divides: tl.tensor, WEIGHTS: tl.constexpr) -> tl.tensor:
+def _quotient(a: tl.tensor, b: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """Rough only for weights that keep 16 bits."""
+    NARROW: tl.constexpr = SPEC.param_formats == 1 << col.FORMAT.BFLOAT16 and not SPEC.has_masters
+    return a * rough_reciprocal(b) if SPEC.rough and NARROW else tl.div_rn(a, b)
+
+
+@triton.jit
+def target_of(
+    pool: Pool, divides: tl.tensor, WEIGHTS: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tensor:
     """NaN where there is nothing to blend toward."""
-    usable = (pool.members > 1) & (pool.weight > 0)
-    if WEIGHTS:
-        return tl.where(usable, tl.div_rn(pool.total, pool.weight), float("nan"))
-    else:  # noqa: RET505  (Triton would compile what follows a return)
-        inverse = tl.div_rn(tl.full(pool.weight.shape, 1, tl.float32), pool.weight)
-        return pool.total * tl.where(usable, tl.where(divides, inverse, 1.0), float("nan"))
+    if WEIGHTS:  # with no importance at all, this is NaN too
+        weight = tl.where(pool.members > 1, pool.weight, float("nan"))
+        mean = _quotient(pool.total, weight, SPEC)
+    else:
+        usable = (pool.members > 1) & (pool.weight > 0)
+        inverse = _quotient(tl.full((), 1, tl.float32), pool.weight, SPEC)
+        mean = pool.total * tl.where(usable, tl.where(divides, inverse, 1.0), float("nan"))
+    return _spread(mean)

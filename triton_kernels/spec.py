@@ -22,6 +22,7 @@ class Spec(NamedTuple):
     out_formats: int = 0
     slot_formats: tuple[int, ...] = ()
     """None at all for a slot that no tensor has, which then takes no registers."""
+    has_codes: bool = False
     has_masters: bool = False
     always_masters: bool = False
     has_noise: bool = False
@@ -37,6 +38,8 @@ class Spec(NamedTuple):
     """Members that a program takes at a time."""
     all_at_once: bool = True
     span: int = 0
+    width: int = 0
+    """Of the last axis: a block of codes, or a line of cache so that a warp has four members."""
     grain: int = 8
     """Vectors move only tiles that are a multiple of this: of a pack, or of a block of codes."""
     piece: int = 0

@@ -10,12 +10,13 @@ import triton
 import triton.language as tl
 
 from . import columns as col
+from .instructions import as_high_half
 from .operand import address_of, format_of
 from .rounding import bits_of, float_of, from_float16, to_bfloat16, to_float16
 
 
 class Elements(NamedTuple):
-    """Those from `first` that a program works on. Values have the axes (member, block, lane)."""
+    """Those from `first` that a program works on. Values have the axes (block, member, lane)."""
 
     first: tl.tensor
     lanes: tl.tensor
@@ -72,7 +73,7 @@ def load(
         bits |= read(operand, has_format(operand, col.FORMAT.FLOAT32, FORMATS), at, 32, ALIGNED)
     if FORMATS & 1 << col.FORMAT.BFLOAT16:
         wanted = has_format(operand, col.FORMAT.BFLOAT16, FORMATS)
-        bits |= read(operand, wanted, at, 16, ALIGNED) << 16
+        bits |= as_high_half(read(operand, wanted, at, 16, ALIGNED), ALIGNED)
     if FORMATS & 1 << col.FORMAT.FLOAT16:
         wanted = has_format(operand, col.FORMAT.FLOAT16, FORMATS)
         bits |= bits_of(from_float16(read(operand, wanted, at, 16, ALIGNED)))

@@ -20,7 +20,18 @@ from .member import (
     store_state,
 )
 from .operand import doubles, words
-from .pool import Bucket, blend, gathered, members_from, pool_of, received, send, target_of
+from .pool import (
+    Bucket,
+    Survey,
+    blend,
+    gathered,
+    members_from,
+    pool_of,
+    received,
+    send,
+    survey,
+    target_of,
+)
 from .rounding import word
 from .storage import Elements
 
@@ -70,6 +81,7 @@ def _finish(
 @triton.jit
 def _step(
     bucket: Bucket,
+    found: Survey,
     start: tl.tensor,
     target: tl.tensor,
     at: Elements,
@@ -80,10 +92,11 @@ def _step(
 ) -> None:
     IN_REGISTERS: tl.constexpr = SPEC.all_at_once and not SPEC.streamed
     m = members_from(bucket, start, SPEC)
+    divides, ratio = _divides(bucket), _sync_ratio(bucket)  # while the operands are on their way
     x = load_operands(m, at, SPEC, ALIGNED)
     if SPEC.shares:
         if IN_REGISTERS:
-            target = target_of(pool_of(m, x[1], False, SPEC), _divides(bucket), False)
+            target = target_of(pool_of(found, m, x[1], False, SPEC), divides, False, SPEC)
         x = (x[0], blend(x[1], target, factor(m, col.FACTORS.SHARE, SPEC))) + x[2:]  # noqa: RUF005
     results = RULE(x, factors_of(m.task, SPEC) + col.FACTORS.WIDTH)
     if PASS == MEASURE:
@@ -94,10 +107,13 @@ def _step(
             weight = tl.where(
                 has(m, col.FLAGS.STEPS) & has(m, col.FLAGS.WRITABLE), results[0], x[0]
             )
-            mean = target_of(pool_of(m, weight, True, SPEC), True, True)
-            _finish(m, weight, mean, _sync_ratio(bucket), at, SPEC, ALIGNED)
+            mean = target_of(pool_of(found, m, weight, True, SPEC), True, True, SPEC)
+            _finish(m, weight, mean, ratio, at, SPEC, ALIGNED)
         else:
-            if SPEC.writes_param:
+            # Behind a branch the weight is worked out after the state has left its registers.
+            # Codes leave too late for that to spare any.
+            BRANCHES: tl.constexpr = SPEC.side_by_side == 1 and not SPEC.has_codes
+            if SPEC.writes_param and (not BRANCHES or has(m, col.FLAGS.WRITABLE)):
                 store_param(m, results[0], has(m, col.FLAGS.STEPS), word(0), at, SPEC, ALIGNED)
             if not SPEC.syncs:
                 average(m, at, SPEC, ALIGNED)
@@ -115,18 +131,24 @@ def _sync_ratio(bucket: Bucket) -> tl.tensor:
 
 @triton.jit
 def _target(
-    bucket: Bucket, at: Elements, WEIGHTS: tl.constexpr, SPEC: tl.constexpr, ALIGNED: tl.constexpr
+    bucket: Bucket,
+    found: Survey,
+    at: Elements,
+    WEIGHTS: tl.constexpr,
+    SPEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     if SPEC.streamed:
         pool = received(bucket, at, WEIGHTS, ALIGNED)
     else:
-        pool = gathered(bucket, at, WEIGHTS, SPEC, ALIGNED)
-    return target_of(pool, _divides(bucket), WEIGHTS)
+        pool = gathered(bucket, found, at, WEIGHTS, SPEC, ALIGNED)
+    return target_of(pool, _divides(bucket), WEIGHTS, SPEC)
 
 
 @triton.jit
 def _walk(
     bucket: Bucket,
+    found: Survey,
     at: Elements,
     RULE: tl.constexpr,
     PASS: tl.constexpr,
@@ -137,21 +159,21 @@ def _walk(
     if PASS >= POOL_GRADS:
         send(
             bucket,
-            gathered(bucket, at, PASS == POOL_WEIGHTS, SPEC, ALIGNED),
+            gathered(bucket, found, at, PASS == POOL_WEIGHTS, SPEC, ALIGNED),
             at,
             PASS == POOL_WEIGHTS,
             ALIGNED,
         )
     elif SPEC.all_at_once and not SPEC.streamed:
-        _step(bucket, start, start, at, RULE, PASS, SPEC, ALIGNED)
+        _step(bucket, found, start, start, at, RULE, PASS, SPEC, ALIGNED)
     else:
-        target = _target(bucket, at, False, SPEC, ALIGNED) if SPEC.shares else start
+        target = _target(bucket, found, at, False, SPEC, ALIGNED) if SPEC.shares else start
         while start < bucket.size:
-            _step(bucket, start, target, at, RULE, PASS, SPEC, ALIGNED)
+            _step(bucket, found, start, target, at, RULE, PASS, SPEC, ALIGNED)
             start += SPEC.side_by_side
         if SPEC.syncs and PASS == UPDATE:
             tl.debug_barrier()  # another thread may have stored what this one now loads
-            mean, start = _target(bucket, at, True, SPEC, ALIGNED), bucket.size * 0
+            mean, start = _target(bucket, found, at, True, SPEC, ALIGNED), bucket.size * 0
             while start < bucket.size:
                 m = members_from(bucket, start, SPEC)
                 _finish(
@@ -167,18 +189,12 @@ def _walk(
 
 
 @triton.jit
-def _elements(first: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> Elements:
-    WIDTH: tl.constexpr = min(SIZE, col.BLOCK)
-    lanes = tl.arange(0, SIZE // WIDTH)[None, :, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :]
+def _elements(
+    first: tl.tensor, count: tl.tensor, SIZE: tl.constexpr, SPEC: tl.constexpr
+) -> Elements:
+    WIDTH: tl.constexpr = min(SIZE, SPEC.width)
+    lanes = tl.arange(0, SIZE // WIDTH)[:, None, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :]
     return Elements(first, lanes, lanes < count)
-
-
-@triton.jit
-def _survey(bucket: Bucket, start: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """0 if none of these members has work; 1 if all that have are aligned; else 3."""
-    m = members_from(bucket, start, SPEC)
-    state = tl.where(has(m, col.FLAGS.PRESENT), tl.where(has(m, col.FLAGS.ALIGNED), 1, 3), 0)
-    return state if SPEC.side_by_side == 1 else tl.max(state)
 
 
 @triton.jit(do_not_specialize_on_alignment=["tiles"])
@@ -198,24 +214,20 @@ def tile_kernel(
     bucket = Bucket(launch, tasks + (place >> 32) * SPEC.task_words, place >> 32, size)
     first = (place & 0xFFFFFFFF) * SPEC.span
     count = tl.minimum(tl.load(bucket.tasks + col.TASK.NUMEL) - first, SPEC.span).to(tl.int32)
-    found = _survey(bucket, size * 0, SPEC)
-    if not SPEC.all_at_once:
-        start = size * 0 + SPEC.side_by_side
-        while start < size:
-            found |= _survey(bucket, start, SPEC)
-            start += SPEC.side_by_side
-    if (found == 1) & (count % SPEC.grain == 0):
+    found = survey(bucket, SPEC)
+    if (found.present != 0) & (found.odd == 0) & (count % SPEC.grain == 0):
         _walk(
             bucket,
-            _elements(first, count // SPEC.grain * SPEC.grain, SPEC.span),
+            found,
+            _elements(first, count // SPEC.grain * SPEC.grain, SPEC.span, SPEC),
             RULE,
             PASS,
             SPEC,
             True,
         )
-    elif found != 0:
+    elif found.present != 0:
         done = count * 0
         while done < count:
-            at = _elements(first + done, count - done, SPEC.piece)
-            _walk(bucket, at, RULE, PASS, SPEC, False)
+            at = _elements(first + done, count - done, SPEC.piece, SPEC)
+            _walk(bucket, found, at, RULE, PASS, SPEC, False)
             done += SPEC.piece

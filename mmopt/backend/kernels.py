@@ -23,6 +23,8 @@ from .workspace import Workspace
 
 MOST_TILES = 2**31 - 1
 """A GPU grid's limit: 4.4e12 elements on one device."""
+LINE = 128
+"""Bytes in a line of a GPU's cache."""
 _NO_FIELDS = dict.fromkeys((column.name.lower() for column in layout.Launch), 0)
 _VARIANTS = {
     (torch.float32, torch.float32, False, False): Variant.FLOAT32,
@@ -59,15 +61,16 @@ def variant_of(home: Home, rule: Rule) -> Variant:
     return variant if is_built and rounds_as_built else Variant.ANY
 
 
-def span_of(members: int, backend: str, needs_blocks: bool) -> int:
-    """Elements to take from each member at a time."""
+def span_of(members: int, backend: str, needs_blocks: bool, itemsize: int) -> int:
+    """Elements to take from each member at a time, if its weights have `itemsize` bytes."""
     if backend == "cpu":
         # So that sync finds them all in L2. On Zen 5 this gains a tenth at 64 members and a quarter
         # at 200; below 512 the prefetcher loses more.
         return TILE if members <= 16 else TILE // 2 if members <= 32 else TILE // 4
     # A CUDA thread holds four members, and a Triton program all of them.
     groups = -(-members // 4) if backend == "cuda" else members
-    return max(TILE >> (groups - 1).bit_length(), BLOCK if needs_blocks else 64)
+    least = BLOCK if needs_blocks else 64 if backend == "cuda" else LINE // itemsize
+    return max(TILE >> (groups - 1).bit_length(), least)
 
 
 def _tiles(owners: Indices, counts: Indices) -> tuple[Indices, Indices]:
@@ -161,8 +164,9 @@ class KernelWork:
         self._rule = rule = stage.rule or homes[0].rule
         traits = traits_of(rule)
         coded = any(home.storage.coded for home in homes)
+        narrow = min(home.storage.dtype.itemsize for home in homes)
         # A sum is taken over a whole block, so such rules have their members in turn.
-        self._span = span = TILE if traits.sums else span_of(size, partition.backend, coded)
+        self._span = span = TILE if traits.sums else span_of(size, partition.backend, coded, narrow)
         sizes = partition.plan.args.rows[buckets.positions[:, 0], TensorRow.NUMEL]
         counts = (sizes + span - 1) // span
         tiles, self._first_tile = _tiles(np.arange(0, len(positions), size), counts)

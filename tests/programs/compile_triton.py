@@ -66,7 +66,7 @@ def step(rule, dtypes, *extras):
             param.grad = param.clone()
     options = {name: value for extra in extras for name, value in OPTIONS[extra].items()}
     mmopt.MultiModelOptimizer(
-        models, rule=rule, clip_grad_norm=1, sync_every_step=True, backend="triton", **options
+        models, rule=rule, clip_grad_norm=1, sync_frequency=1, backend="triton", **options
     ).step()
 
 
