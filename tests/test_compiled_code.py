@@ -16,6 +16,7 @@ from mmopt.rules.compiled import COMPILED
 from mmopt.rules.tuned import TUNED
 
 triton = pytest.importorskip("triton")
+TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 DOUBLE = re.compile(r"\b(DADD|DMUL|DFMA|F2F\.F64)")
 
@@ -108,7 +109,7 @@ TRITON_TUNED = {  # the registers, and the wide loads and stores
     "adamw:float32": (64, 8, 6),
     "adamw:bfloat16": (64, 4, 3),
     "adamw:bfloat16:masters": (64, 5, 4),
-    "adamw:bfloat16:int8": (64, 4, 3),
+    "adamw:bfloat16:int8": (64 if TRITON_VERSION >= (3, 8) else 80, 4, 3),
     "adamw:bfloat16:members=4": (64, 4, 3),
     "adamw:bfloat16:members=64": (128, 8, 6),  # it takes two packs in each thread
     "adamw:float32:members=64": (128, 8, 6),  # exact quotients and roots take the rest

@@ -59,7 +59,7 @@ def members_from(bucket: Bucket, start: tl.tensor, SPEC: tl.constexpr) -> Member
         index += tl.arange(0, SPEC.side_by_side)[None, :, None]
     task, flags = _tasks_and_flags(bucket, index, SPEC)
     row = (tl.load(task),)
-    for column in tl.static_range(1, col.TASK.WIDTH + 2 * SPEC.slots):
+    for column in tl.static_range(1, tl.constexpr(col.TASK.WIDTH + 2 * SPEC.slots)):
         row += (tl.load(task + column),)  # type: ignore[assignment]
     return Members(task, flags, row)
 
@@ -85,7 +85,7 @@ def survey(bucket: Bucket, SPEC: tl.constexpr) -> Survey:
     index = bucket.size * 0 if WIDTH == 1 else tl.arange(0, WIDTH)
     found = _survey_of(bucket, index, SPEC)
     if SPEC.all_at_once:
-        for first in tl.static_range(WIDTH, SPEC.side_by_side, WIDTH):
+        for first in tl.static_range(WIDTH, tl.constexpr(SPEC.side_by_side), WIDTH):
             found = _joined(found, _survey_of(bucket, index + first, SPEC))
     else:
         start = bucket.size * 0 + WIDTH
@@ -98,10 +98,11 @@ def survey(bucket: Bucket, SPEC: tl.constexpr) -> Survey:
 
 
 @triton.jit
-def _over_members(x: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def _over_members(x: tl.tensor, SPEC: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     """Up to four members lie in one warp. Of more, a plain sum would have every thread add up
     eight columns by shuffles. Splitting deals the columns out instead, until `_spread`."""
-    if SPEC.side_by_side >= 8:
+    # Scalar loads would take on the same layout, and each thread the addresses of eight members.
+    if SPEC.side_by_side >= 8 and ALIGNED:
         x = tl.reshape(x.permute(0, 2, 1), x.shape[0], x.shape[2], x.shape[1] // 8, 2, 2, 2)
         for _ in tl.static_range(3):
             even, odd = tl.split(x)
@@ -121,16 +122,22 @@ def _spread(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pool_of(
-    found: Survey, m: Members, x: tl.tensor, WEIGHTS: tl.constexpr, SPEC: tl.constexpr
+    found: Survey,
+    m: Members,
+    x: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    SPEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> Pool:
     """A finite norm has vouched for gradients. Of weights, NaN and the too large are left out."""
     weight = factor(m, col.FACTORS.WEIGHT, SPEC)
     if WEIGHTS:
         counts = has(m, col.FLAGS.PRESENT) & (tl.abs(x) < col.POOL_LIMIT)
-        importance, members = _over_members(tl.where(counts, weight, 0.0), SPEC), found.present
+        importance = _over_members(tl.where(counts, weight, 0.0), SPEC, ALIGNED)
+        members = found.present
     else:
         counts, importance, members = has(m, col.FLAGS.GIVES), found.weight, found.givers
-    total = _over_members(tl.where(counts, x * weight, 0.0), SPEC)
+    total = _over_members(tl.where(counts, x * weight, 0.0), SPEC, ALIGNED)
     return Pool(total, importance, members.to(tl.float32))
 
 
@@ -146,7 +153,7 @@ def _pool_from(
 ) -> Pool:
     m = members_from(bucket, start, SPEC)
     x = load_param(m, at, SPEC, ALIGNED) if WEIGHTS else load_grad(m, at, SPEC, ALIGNED)
-    return pool_of(found, m, x, WEIGHTS, SPEC)
+    return pool_of(found, m, x, WEIGHTS, SPEC, ALIGNED)
 
 
 @triton.jit

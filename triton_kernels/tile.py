@@ -96,7 +96,7 @@ def _step(
     x = load_operands(m, at, SPEC, ALIGNED)
     if SPEC.shares:
         if IN_REGISTERS:
-            target = target_of(pool_of(found, m, x[1], False, SPEC), divides, False, SPEC)
+            target = target_of(pool_of(found, m, x[1], False, SPEC, ALIGNED), divides, False, SPEC)
         x = (x[0], blend(x[1], target, factor(m, col.FACTORS.SHARE, SPEC))) + x[2:]  # noqa: RUF005
     results = RULE(x, factors_of(m.task, SPEC) + col.FACTORS.WIDTH)
     if PASS == MEASURE:
@@ -107,7 +107,7 @@ def _step(
             weight = tl.where(
                 has(m, col.FLAGS.STEPS) & has(m, col.FLAGS.WRITABLE), results[0], x[0]
             )
-            mean = target_of(pool_of(found, m, weight, True, SPEC), True, True, SPEC)
+            mean = target_of(pool_of(found, m, weight, True, SPEC, ALIGNED), True, True, SPEC)
             _finish(m, weight, mean, ratio, at, SPEC, ALIGNED)
         else:
             # Behind a branch the weight is worked out after the state has left its registers.
