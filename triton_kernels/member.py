@@ -19,7 +19,7 @@ class Members(NamedTuple):
     task: tl.tensor
     flags: tl.tensor
     words: "tuple[tl.tensor, ...]"
-    """Of the task. Read after a store, they and all that follows from them could not be reused."""
+    """The task's first. Were they read after a store, nothing that follows could be reused."""
 
 
 @triton.jit
@@ -28,9 +28,14 @@ def has(m: Members, FLAG: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _task_word(m: Members, COLUMN: tl.constexpr) -> tl.tensor:
+    return m.words[COLUMN] if len(m.words) > COLUMN else tl.load(m.task + COLUMN)
+
+
+@triton.jit
 def _operand(m: Members, COLUMN: tl.constexpr, FLAG: tl.constexpr) -> tl.tensor:
     """Absent for members without `FLAG`."""
-    return tl.where(has(m, FLAG), m.words[COLUMN], 0)
+    return tl.where(has(m, FLAG), _task_word(m, COLUMN), 0)
 
 
 @triton.jit
@@ -45,7 +50,7 @@ def factor(m: Members, COLUMN: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _noise(m: Members, offset: tl.tensor, at: Elements, NUMBER: tl.constexpr) -> tl.tensor:
-    return draw(at.first, at.lanes, m.words[col.TASK.KEY].to(tl.uint32) + offset, NUMBER)
+    return draw(at.first, at.lanes, _task_word(m, col.TASK.KEY).to(tl.uint32) + offset, NUMBER)
 
 
 @triton.jit
@@ -92,7 +97,7 @@ def store_param(
     """`offset` sets this store's noise apart from an earlier one's."""
     operand = tl.where(wanted, _operand(m, col.TASK.PARAM, col.FLAGS.WRITABLE), 0)
     if SPEC.has_masters:
-        master = tl.where(operand != 0, m.words[col.TASK.MASTER], 0)
+        master = tl.where(operand != 0, _task_word(m, col.TASK.MASTER), 0)
         if SPEC.param_formats & 1 << col.FORMAT.BFLOAT16:
             is_split = (master != 0) & (format_of(operand) == col.FORMAT.BFLOAT16)
             write(operand, truncate_after(x, x == x, word(0x8000)), is_split, at, 16, ALIGNED)
@@ -112,10 +117,10 @@ def _ranges(
     m: Members, is_coded: tl.tensor, at: Elements, NUMBER: tl.constexpr, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where the range of each block of a slot lies, and whether it has one."""
-    start = address_of(m.words[col.TASK.WIDTH + SPEC.slots + NUMBER])
+    start = address_of(_task_word(m, col.TASK.WIDTH + SPEC.slots + NUMBER))
     blocks = tl.arange(0, at.lanes.shape[0])[:, None, None]
     pointer = start.to(tl.pointer_type(tl.int32)) + at.first // col.BLOCK + blocks
-    return pointer, is_coded & (at.first + blocks * col.BLOCK < m.words[col.TASK.NUMEL])
+    return pointer, is_coded & (at.first + blocks * col.BLOCK < _task_word(m, col.TASK.NUMEL))
 
 
 @triton.jit

@@ -53,14 +53,18 @@ def _tasks_and_flags(
 
 
 @triton.jit
-def members_from(bucket: Bucket, start: tl.tensor, SPEC: tl.constexpr) -> Members:
+def members_from(
+    bucket: Bucket, start: tl.tensor, SPEC: tl.constexpr, ALIGNED: tl.constexpr
+) -> Members:
     index = start
     if SPEC.side_by_side > 1:
         index += tl.arange(0, SPEC.side_by_side)[None, :, None]
     task, flags = _tasks_and_flags(bucket, index, SPEC)
     row = (tl.load(task),)
-    for column in tl.static_range(1, tl.constexpr(col.TASK.WIDTH + 2 * SPEC.slots)):
-        row += (tl.load(task + column),)  # type: ignore[assignment]
+    # A thread with scalar loads of codes has several members, and no registers for their words.
+    if ALIGNED or SPEC.side_by_side == 1 or not SPEC.has_codes:
+        for column in tl.static_range(1, tl.constexpr(col.TASK.WIDTH + 2 * SPEC.slots)):
+            row += (tl.load(task + column),)  # type: ignore[assignment]
     return Members(task, flags, row)
 
 
@@ -151,7 +155,7 @@ def _pool_from(
     SPEC: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> Pool:
-    m = members_from(bucket, start, SPEC)
+    m = members_from(bucket, start, SPEC, ALIGNED)
     x = load_param(m, at, SPEC, ALIGNED) if WEIGHTS else load_grad(m, at, SPEC, ALIGNED)
     return pool_of(found, m, x, WEIGHTS, SPEC, ALIGNED)
 

@@ -91,7 +91,7 @@ def _step(
     ALIGNED: tl.constexpr,
 ) -> None:
     IN_REGISTERS: tl.constexpr = SPEC.all_at_once and not SPEC.streamed
-    m = members_from(bucket, start, SPEC)
+    m = members_from(bucket, start, SPEC, ALIGNED)
     divides, ratio = _divides(bucket), _sync_ratio(bucket)  # while the operands are on their way
     x = load_operands(m, at, SPEC, ALIGNED)
     if SPEC.shares:
@@ -175,7 +175,7 @@ def _walk(
             tl.debug_barrier()  # another thread may have stored what this one now loads
             mean, start = _target(bucket, found, at, True, SPEC, ALIGNED), bucket.size * 0
             while start < bucket.size:
-                m = members_from(bucket, start, SPEC)
+                m = members_from(bucket, start, SPEC, ALIGNED)
                 _finish(
                     m,
                     load_param(m, at, SPEC, ALIGNED),
