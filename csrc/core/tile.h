@@ -220,6 +220,9 @@ class Tile {
     const bool held = is_due(kShares) && !launch_.pool && pool_.holds(turn);
     auto x = member.template load<kReads>(at, !held);
     if (!is_due(kShares)) return x;
+#ifdef MMOPT_GPU
+    if (kRough) send_loads();  // or the weight's would wait until the gradient is blended
+#endif
     member.grad.array.prefetch(at.first + span_);  // for the next pool
     if (held) x.grad = pool_.held(turn);
     if (const float ratio = member.task.factors.share; is_due(kBlends) && ratio != 0) {

@@ -20,4 +20,7 @@ __device__ __forceinline__ float rough_reciprocal_root(float x) {
   return x;
 }
 
+// The assembler moves no load past this. It waits for no thread, and for no data.
+__device__ __forceinline__ void send_loads() { __syncwarp(__activemask()); }
+
 }  // namespace mmopt::gpu

@@ -11,4 +11,6 @@ inline float rough_reciprocal(float x) { return flushed(1 / flushed(x)); }
 inline float rough_root(float x) { return std::sqrt(flushed(x)); }
 inline float rough_reciprocal_root(float x) { return 1 / std::sqrt(double(flushed(x))); }
 
+inline void send_loads() {}
+
 }  // namespace mmopt::gpu
