@@ -72,7 +72,7 @@ struct PositiveCodes {
     const Words size = size_of(x);
     const Words code =
         zero_unless(size != words(0), to_code(larger(size, words(floor)), base, shift, noise));
-    if (!(range & Codes::kSpecial)) return code;
+    if (!MMOPT_UNLIKELY(range & Codes::kSpecial)) return code;
     const Mask infinite = size == words(kInfinityBits);
     return select(size < words(kInfinityBits), code,
                   select(infinite, placed(Codes::kInfinity), placed(Codes::kNan)));
@@ -82,7 +82,7 @@ struct PositiveCodes {
     const Words code = low8(raw);
     const Words bits = shift_and_add(code, range & Codes::kShift, words(range & ~0xFFFFu));
     const Floats x = as_floats(zero_unless(code != words(0), bits));
-    if (!(range & Codes::kSpecial)) return x;
+    if (!MMOPT_UNLIKELY(range & Codes::kSpecial)) return x;
     const Floats finite = select(code == words(Codes::kNan), not_a_number(), x);
     return select(code == words(Codes::kInfinity), as_floats(words(kInfinityBits)), finite);
   }
@@ -108,32 +108,32 @@ struct SignedCodes {
     const Floats moved = multiply_add<true>(size, splat(0.5f), as_floats(words(unit)));
     const Words bare = to_code(as_words(larger(size, moved)), unit, kDropped, noise);
     const Words code = bare | ((as_words(x) >> (24 - kCodePlace)) & placed(0x80));
-    if (!(range & Codes::kSpecial)) return code;
+    if (!MMOPT_UNLIKELY(range & Codes::kSpecial)) return code;
     const Words finite = zero_unless((bare >> kCodePlace) != words(0), code);
     return select(size < as_floats(words(kInfinityBits)), finite, placed(Codes::kSignedNan));
   }
 
   static MMOPT_INLINE Floats decode(const Raw& raw, uint32_t range) {
     const Floats x = from_signed_code(raw, words(range & ~0xFFFFu));
-    if (!(range & Codes::kSpecial)) return x;
+    if (!MMOPT_UNLIKELY(range & Codes::kSpecial)) return x;
     return select(low8(raw) == words(Codes::kSignedNan), not_a_number(), x);
   }
 };
 
 // The range of a block, of which this worker holds `packs`. Lanes beyond the tensor hold 0.
-template <class Codec>
-MMOPT_INLINE uint32_t range_of(const Floats* values, int packs) {
+template <class Codec, class Values>
+MMOPT_INLINE uint32_t range_of(const Values& value, int packs) {
   // Less one, 0 is the largest word, and so is left out of the minimum.
   Words below_least = words(~0u), most = words(0);
   for (int i = 0; i < packs; ++i) {
-    const Words size = Codec::size_of(values[i]);
+    const Words size = Codec::size_of(value(i));
     below_least = smaller(below_least, size - words(1)), most = larger(most, size);
   }
   uint32_t top = largest_in_block(most), special = 0;
   if (top >= kInfinityBits) {
     most = words(0), special = Codes::kSpecial;
     for (int i = 0; i < packs; ++i) {
-      const Words size = Codec::size_of(values[i]);
+      const Words size = Codec::size_of(value(i));
       most = larger(most, zero_unless(size < words(kInfinityBits), size));
     }
     top = largest_in_block(most);

@@ -27,6 +27,11 @@ struct RuleKernels {
   void (*update)(const Launch&, Queue);
 };
 
+// If so, no pooling need be compiled in.
+static inline bool is_alone(const Launch& launch) {
+  return launch.bucket_size == 1 && !launch.pool;
+}
+
 // Calls `body` with `variant` as a constant, or with kAny if it is not among `kVariants`.
 template <int... kVariants, class Body>
 void with_variant_among(int64_t variant, const Body& body) {

@@ -41,6 +41,11 @@ class Member {
     ArrayOf<Floats, kSlots> slots;
   };
 
+  // Of one block of each 8-bit slot.
+  struct Ranges {
+    ArrayOf<uint32_t, kSlots> of;
+  };
+
   MMOPT_INLINE explicit Member(const Task<Rule>& task)
       : task(task),
         grad(Gradient<kVariant>::of(task)),
@@ -63,11 +68,21 @@ class Member {
   // `kReads` has a bit for each operand that will be used. The compiler would drop a needless
   // load, but not its prefetch.
   template <int kReads>
-  MMOPT_INLINE Operands load(const Cursor& at, bool wants_grad) const {
+  MMOPT_INLINE Ranges ranges(const Cursor& at) const {
+    Ranges found = {};
+    MMOPT_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      const bool is_read = kReads & 4 << i && has_slot(i) && is_coded(i) && at.remaining > 0;
+      if (is_read) found.of[i] = *range_at(i, at.first);
+    }
+    return found;
+  }
+
+  template <int kReads>
+  MMOPT_INLINE Operands load(const Cursor& at, const Ranges& ranges, bool wants_grad) const {
     const Weights::Fetched raw_param = kReads & 1 ? param.stream(at) : Weights::Fetched{};
     const Raw raw_grad = kReads & 2 && wants_grad ? grad.array.stream(at) : Raw{};
     ArrayOf<Raw, kSlots> raw = {};
-    ArrayOf<uint32_t, kSlots> ranges = {};
     MMOPT_UNROLL
     for (int i = 0; i < kSlots; ++i) {
       if (!(kReads & 4 << i && has_slot(i))) continue;
@@ -75,7 +90,7 @@ class Member {
         raw[i] = slot(i).stream(at);
       } else if (at.remaining > 0) {
         prefetch_line(slot(i).address + at.first + 2 * kAhead);
-        raw[i] = fetch8(slot(i).address, at), ranges[i] = *range_at(i, at.first);
+        raw[i] = fetch8(slot(i).address, at);
       }
     }
     Operands x;
@@ -84,8 +99,8 @@ class Member {
     MMOPT_UNROLL
     for (int i = 0; i < kSlots; ++i) {
       x.slots[i] = !is_coded(i)     ? slot(i).decode(raw[i])
-                   : is_positive(i) ? PositiveCodes::decode(raw[i], ranges[i])
-                                    : SignedCodes::decode(raw[i], ranges[i]);
+                   : is_positive(i) ? PositiveCodes::decode(raw[i], ranges.of[i])
+                                    : SignedCodes::decode(raw[i], ranges.of[i]);
     }
     return x;
   }
@@ -108,9 +123,10 @@ class Member {
 
   // Slot i of one block, whose `packs` this worker has at `cursor(0)` and on.
   template <class Cursors>
-  MMOPT_INLINE void store_codes(int i, const Floats* values, int packs, Cursors cursor) const {
-    if (is_positive(i)) return store_codes<PositiveCodes>(i, values, packs, cursor);
-    store_codes<SignedCodes>(i, values, packs, cursor);
+  MMOPT_INLINE void store_codes(int i, const Operands* x, int packs, Cursors cursor,
+                                const Hashes& hashes) const {
+    if (is_positive(i)) return store_codes<PositiveCodes>(i, x, packs, cursor, hashes);
+    store_codes<SignedCodes>(i, x, packs, cursor, hashes);
   }
 
   MMOPT_INLINE bool is_coded(int i) const {
@@ -118,8 +134,11 @@ class Member {
     return Fixed::kHasCodes || format_of(task.words[task.kFirstSlot + i]) >= Format::kSigned8;
   }
 
-  MMOPT_INLINE Draws draws(const Cursor& at, uint32_t offset = 0) const {
-    return Draws(at, uint32_t(task.row().key) + offset);
+  // `offset` sets apart the uses of one step's noise.
+  MMOPT_INLINE uint32_t key(uint32_t offset = 0) const { return uint32_t(task.row().key) + offset; }
+
+  MMOPT_INLINE Draws draws(const Cursor& at, const Hashes& hashes, uint32_t offset = 0) const {
+    return Draws(at, hashes.of(at, key(offset)));
   }
 
   const Task<Rule>& task;
@@ -147,14 +166,16 @@ class Member {
   }
 
   template <class Codec, class Cursors>
-  MMOPT_INLINE void store_codes(int i, const Floats* values, int packs, Cursors cursor) const {
-    const uint32_t range = range_of<Codec>(values, packs);
+  MMOPT_INLINE void store_codes(int i, const Operands* x, int packs, Cursors cursor,
+                                const Hashes& hashes) const {
+    const auto value = [&](int pack) { return cursor(pack).zero_beyond(x[pack].slots[i]); };
+    const uint32_t range = range_of<Codec>(value, packs);
     if (cursor(0).first % kBlock == 0 && cursor(0).remaining > 0) {
       *range_at(i, cursor(0).first) = range;
     }
     for (int pack = 0; pack < packs; ++pack) {
       const Cursor at = cursor(pack);
-      store8(slot(i).address, at, Codec::encode(values[pack], range, draws(at).take(1 + i)));
+      store8(slot(i).address, at, Codec::encode(value(pack), range, draws(at, hashes).take(1 + i)));
     }
   }
 };

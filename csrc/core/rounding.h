@@ -9,25 +9,53 @@ namespace mmopt::MMOPT_TARGET {
 
 // A counter-based generator, so the bits depend on no thread count, rank or call history. For a
 // fixed counter it is a bijection of the key, which makes each element's draws uniform over steps.
-MMOPT_INLINE constexpr uint32_t scramble(uint32_t counter, uint32_t key) {
-  uint32_t x = (counter ^ (counter >> 16)) * Noise::kFirst ^ key;
-  x = (x ^ (x >> 15)) * Noise::kSecond;
+template <class Word>
+MMOPT_INLINE constexpr Word scramble(Word counter, uint32_t key) {
+  Word x = (counter ^ (counter >> 16)) * uint32_t(Noise::kFirst) ^ key;
+  x = (x ^ (x >> 15)) * uint32_t(Noise::kSecond);
   return x ^ (x >> 16);
 }
+
+// Each eight elements of a tile have a hash. A GPU thread works out its own where it needs it. On a
+// CPU that would be a third of the instructions, so it makes them beforehand, a pack at a time.
+class Hashes {
+ public:
+#ifdef MMOPT_GPU
+  MMOPT_INLINE Hashes(const Walk&, uint32_t /*key*/) {}
+
+  MMOPT_INLINE Words of(const Cursor& at, uint32_t key) const {
+    return words(scramble(uint32_t(at.first >> 3), key + uint32_t(at.first >> 35)));
+  }
+#else
+  MMOPT_INLINE Hashes(const Walk& walk, uint32_t key) {
+    const int64_t first = walk.at(0).first;
+    for (int i = 0; i * 8 < walk.packs() * kLanes; i += kLanes) {
+      const Words counters = lane_numbers() + uint32_t((first >> 3) + i);
+      const Words pack = scramble(counters, key + uint32_t(first >> 35));
+      std::memcpy(table_ + i, &pack, sizeof(pack));
+    }
+  }
+
+  MMOPT_INLINE Words of(const Cursor& at, uint32_t /*key*/) const {
+    const uint32_t* own = table_ + at.within_tile / 8;
+    return kLanes <= 8 ? words(own[0]) : select(lane_numbers() < 8, words(own[0]), words(own[1]));
+  }
+
+ private:
+  uint32_t table_[kTile / 8];
+#endif
+};
 
 // Successive 16-bit draws for a pack: the parameter takes the first, and each slot one more.
 // Eight elements share one hash, and each multiplies it by odd numbers of its own. A product is
 // uniform, so its two halves are two independent draws.
 class Draws {
  public:
-  MMOPT_INLINE Draws(const Cursor& at, uint32_t key)
-      : at_(at), hash_(at.per_eight([key](int64_t eighth) {
-          return scramble(uint32_t(eighth), key + uint32_t(eighth >> 32));
-        })) {}
+  MMOPT_INLINE Draws(const Cursor& at, Words hash) : at_(at), hash_(hash) {}
 
   MMOPT_INLINE Words take(int draw) const {
     const Words product = hash_ * at_.within_eight([draw](int place) {
-      return scramble(draw / 2 * 8 + place, Noise::kStride) | 1;
+      return scramble(uint32_t(draw / 2 * 8 + place), Noise::kStride) | 1;
     });
     return draw % 2 ? product & words(0xFFFF) : product >> 16;
   }

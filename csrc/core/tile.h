@@ -39,7 +39,8 @@ class Tile {
         member.spread_coefs(coefs);
         for (int pack = 0; pack < walk_.packs(); ++pack) {
           const Cursor at = walk_.at(pack);
-          auto x = operands<Rule::kMeasureReads>(member, at, pack, turn);
+          const auto ranges = member.template ranges<Rule::kMeasureReads>(at);
+          auto x = operands<Rule::kMeasureReads>(member, at, ranges, pack, turn);
           ArrayOf<Floats, Rule::kSums> terms;
           Rule::template measure<false>(coefs, x.param, x.grad, x.slots, terms);
           MMOPT_UNROLL
@@ -216,9 +217,10 @@ class Tile {
   }
 
   template <int kReads>
-  MMOPT_INLINE auto operands(const Tensor& member, const Cursor& at, int pack, int turn) const {
+  MMOPT_INLINE auto operands(const Tensor& member, const Cursor& at,
+                             const typename Tensor::Ranges& ranges, int pack, int turn) const {
     const bool held = is_due(kShares) && !launch_.pool && pool_.holds(turn);
-    auto x = member.template load<kReads>(at, !held);
+    auto x = member.template load<kReads>(at, ranges, !held);
     if (!is_due(kShares)) return x;
 #ifdef MMOPT_GPU
     if (kRough) send_loads();  // or the weight's would wait until the gradient is blended
@@ -247,30 +249,31 @@ class Tile {
     const bool writes = Rule::kWritesParam && member.has(TensorFlags::kWritable);
     ArrayOf<Floats, Rule::kCoefs> coefs;
     member.spread_coefs(coefs);
-    // An 8-bit slot can be stored only when its whole block is known.
-    const int run = Tensor::kMayHaveCodes ? kBlockPacks : walk_.packs();
-    for (int first = 0; first < walk_.packs(); first += run) {
-      const int packs = int(lesser(run, walk_.packs() - first));
-      ArrayOf<Floats[kBlockPacks], Tensor::kMayHaveCodes * Rule::kSlots> coded;
-      for (int pack = first; pack < first + packs; ++pack) {
-        auto x = operands<Rule::kUpdateReads>(member, cursor(pack), pack, turn);
-        Rule::template update<kRough>(coefs, x.param, x.grad, x.slots);
+    const Hashes hashes(walk_, member.key());
+    // An 8-bit slot can be stored only when its whole block is known. Rounding gains by waiting:
+    // with the rule it makes a chain of dependent operations too long for a CPU to overlap.
+    constexpr int kRun = kRough || Tensor::kMayHaveCodes ? kBlockPacks : 1;
+    for (int first = 0; first < walk_.packs(); first += kRun) {
+      const int packs = int(lesser(kRun, walk_.packs() - first));
+      const auto ranges = member.template ranges<Rule::kUpdateReads>(cursor(first));
+      typename Tensor::Operands x[kRun];
+      for (int k = 0; k < packs; ++k) {
+        x[k] = operands<Rule::kUpdateReads>(member, cursor(first + k), ranges, first + k, turn);
+        Rule::template update<kRough>(coefs, x[k].param, x[k].grad, x[k].slots);
+      }
+      for (int k = 0; k < packs; ++k) {
         const Tensor out = found_again(member, turn);
-        const Cursor at = cursor(pack);
-        const Draws draws = out.draws(at);
-        out.store_state(at, x, draws);
-        MMOPT_UNROLL
-        for (int i = 0; i < Tensor::kMayHaveCodes * Rule::kSlots; ++i) {
-          if (member.is_coded(i)) coded[i][pack - first] = at.zero_beyond(x.slots[i]);
-        }
+        const Cursor at = cursor(first + k);
+        const Draws draws = out.draws(at, hashes);
+        out.store_state(at, x[k], draws);
         const bool holds = gathers() && pool_.holds(turn);
-        if (writes && holds) pool_.hold(turn, x.param);
-        if (writes && !holds) out.store_param(at, x.param, draws);
+        if (writes && holds) pool_.hold(turn, x[k].param);
+        if (writes && !holds) out.store_param(at, x[k].param, draws);
       }
       MMOPT_UNROLL
       for (int i = 0; i < Tensor::kMayHaveCodes * Rule::kSlots; ++i) {
         if (!member.is_coded(i)) continue;
-        member.store_codes(i, coded[i], packs, [&](int pack) { return cursor(first + pack); });
+        member.store_codes(i, x, packs, [&](int k) { return cursor(first + k); }, hashes);
       }
     }
   }
@@ -312,6 +315,7 @@ class Tile {
     }
     for_each_member([&](const Tensor& member, int index, int turn) {
       const bool held = !launch_.pool && pool_.holds(turn);
+      const Hashes hashes(walk_, member.key(Noise::kSync));
       for (int pack = 0; member.has(TensorFlags::kWritable) && pack < walk_.packs(); ++pack) {
         const Cursor at = walk_.at(pack);
         member.prefetch_slot(1, at.first + span_);
@@ -319,7 +323,7 @@ class Tile {
         Floats moved = multiply_add<kRough>(splat(ratio), pool_.target(pack) - value, value);
         // A value with no target stays as it is, and so does an infinite one.
         if (!surely_all_below(moved, INFINITY)) moved = select(moved == moved, moved, value);
-        member.store_param(at, moved, member.draws(at, Noise::kSync));
+        member.store_param(at, moved, member.draws(at, hashes, Noise::kSync));
       }
       if (member.has(TensorFlags::kAverages)) average(index);
     });

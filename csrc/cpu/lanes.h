@@ -40,8 +40,13 @@ MMOPT_INLINE Words as_words(Floats x) { return (Words)x; }
 MMOPT_INLINE Floats as_floats(Words x) { return (Floats)x; }
 MMOPT_INLINE Floats select(Mask mask, Floats a, Floats b) { return mask ? a : b; }
 MMOPT_INLINE Words select(Mask mask, Words a, Words b) { return mask ? a : b; }
-MMOPT_INLINE Words zero_unless(Mask mask, Words x) { return x & (Words)mask; }
-MMOPT_INLINE Floats zero_unless(Mask mask, Floats x) { return (Floats)((Words)x & (Words)mask); }
+
+// AVX-512 can mask an operation for free, but takes two to make a mask a vector and apply that.
+MMOPT_INLINE Words zero_unless(Mask mask, Words x) {
+  return kLanes == 16 ? select(mask, x, Words{}) : x & (Words)mask;
+}
+
+MMOPT_INLINE Floats zero_unless(Mask mask, Floats x) { return (Floats)zero_unless(mask, (Words)x); }
 MMOPT_INLINE Floats magnitude(Floats x) { return as_floats(as_words(x) & 0x7FFFFFFF); }
 MMOPT_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 

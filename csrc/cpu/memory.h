@@ -7,7 +7,7 @@ namespace mmopt::MMOPT_TARGET {
 
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-using Raw = Words;  // an element in the low bits of each lane
+using Raw = Words;  // an element in the low bits of each lane; but see fetch16
 
 template <class T>
 MMOPT_INLINE T* global(int64_t address) {
@@ -23,24 +23,18 @@ MMOPT_INLINE T read_only(const T* from) {
 struct Cursor {
   int64_t first;
   int remaining;  // elements from `first` to the end of the tile
+  unsigned within_tile;
 
   MMOPT_INLINE bool is_full() const { return __builtin_expect(remaining >= kLanes, 1); }
-  MMOPT_INLINE Cursor full() const { return {first, kLanes}; }
+  MMOPT_INLINE Cursor full() const { return {first, kLanes, within_tile}; }
   MMOPT_INLINE Cursor whole() const { return full(); }  // alignment is no matter here
-  MMOPT_INLINE Cursor shifted(int64_t by) const { return {first + by, remaining}; }
+  MMOPT_INLINE Cursor shifted(int64_t by) const { return {first + by, remaining, within_tile}; }
 
   MMOPT_INLINE Floats zero_beyond(Floats x) const {
     return is_full() ? x : zero_unless(lane_numbers() < words(remaining), x);
   }
 
-  // In each lane, `of` its element's number divided by 8.
-  template <class Function>
-  MMOPT_INLINE Words per_eight(const Function& of) const {
-    const Words low = words(of(first >> 3));
-    return kLanes <= 8 ? low : select(lane_numbers() < 8, low, words(of((first >> 3) + 1)));
-  }
-
-  // In each lane, `of` the remainder.
+  // In each lane, `of` its element's number modulo 8.
   template <class Function>
   MMOPT_INLINE Words within_eight(const Function& of) const {
     if (kLanes < 8 && first & 4) return from_lanes([&](int i) { return of(i + 4); });
@@ -54,7 +48,9 @@ class Walk {
   MMOPT_INLINE Walk(int64_t first, int size, int /*span*/, bool /*adjacent*/)
       : first_(first), size_(size) {}
   MMOPT_INLINE int packs() const { return unsigned(size_ + kLanes - 1) / kLanes; }
-  MMOPT_INLINE Cursor at(int pack) const { return {first_ + pack * kLanes, size_ - pack * kLanes}; }
+  MMOPT_INLINE Cursor at(int pack) const {
+    return {first_ + pack * kLanes, size_ - pack * kLanes, unsigned(pack * kLanes)};
+  }
   MMOPT_INLINE bool is_whole(bool /*aligned*/) const { return size_ % kLanes == 0; }
   MMOPT_INLINE void forget(int& /*flags*/) {}
   MMOPT_INLINE int first_member() const { return 0; }
@@ -110,17 +106,34 @@ MMOPT_INLINE Raw fetch32(int64_t address, const Cursor& at) {
   return read<Words, uint32_t>(address, at);
 }
 
+#if defined(__AVX512F__)
+// These stay packed, since one permutation both widens them and moves them up.
+MMOPT_INLINE Raw fetch16(int64_t address, const Cursor& at) {
+  return (Words)_mm512_castsi256_si512((__m256i)read<Halves, uint16_t>(address, at));
+}
+
+MMOPT_INLINE Words high16(Raw raw) {
+  return (Words)_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, (__m512i)(lane_numbers() << 16),
+                                               (__m512i)raw);
+}
+
+MMOPT_INLINE Words low16(Raw raw) {
+  return (Words)_mm512_cvtepu16_epi32(_mm512_castsi512_si256((__m512i)raw));
+}
+#else
 // GCC would widen and narrow the halves of a register apart, hence the intrinsics.
 MMOPT_INLINE Raw fetch16(int64_t address, const Cursor& at) {
   const Halves halves = read<Halves, uint16_t>(address, at);
-#if defined(__AVX512F__)
-  return (Words)_mm512_cvtepu16_epi32((__m256i)halves);
-#elif defined(__AVX2__)
+#if defined(__AVX2__)
   return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
 #else
   return __builtin_convertvector(halves, Words);
 #endif
 }
+
+MMOPT_INLINE Words high16(Raw raw) { return raw << 16; }
+MMOPT_INLINE Words low16(Raw raw) { return raw; }
+#endif
 
 MMOPT_INLINE Raw fetch8(int64_t address, const Cursor& at) {
   const Bytes bytes = read<Bytes, uint8_t>(address, at);
@@ -133,8 +146,6 @@ MMOPT_INLINE Raw fetch8(int64_t address, const Cursor& at) {
 #endif
 }
 
-MMOPT_INLINE Words high16(Raw raw) { return raw << 16; }
-MMOPT_INLINE Words low16(Raw raw) { return raw; }
 MMOPT_INLINE Words low8(Raw raw) { return raw; }
 
 // The hardware's prefetcher gives up at each page, and in a bucket starts anew for every member.
@@ -162,7 +173,13 @@ MMOPT_INLINE Bytes to_bytes(Words bits) { return __builtin_convertvector(bits, B
 #endif
 
 MMOPT_INLINE void store_high16(int64_t address, const Cursor& at, Words bits) {
+#if defined(__AVX512F__)
+  const Words odd_halves = lane_numbers() * 0x40004 + 0x30001;
+  const __m512i high = _mm512_permutexvar_epi16((__m512i)odd_halves, (__m512i)bits);
+  write<uint16_t>(address, at, _mm512_castsi512_si256(high));
+#else
   write<uint16_t>(address, at, to_halves(bits >> 16));
+#endif
 }
 
 MMOPT_INLINE void store_low16(int64_t address, const Cursor& at, Words bits) {

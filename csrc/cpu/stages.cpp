@@ -52,12 +52,12 @@ void prepare(const Launch& launch, bool commit, Queue threads) {
 }
 
 // The launch is copied so that no store of a kernel can be thought to change it.
-template <class Rule, int kVariant, class Pass>
+template <class Rule, int kVariant, bool kPeers = true, class Pass>
 void each_tile(const Launch& launch, Queue threads, const Pass& pass) {
   parallel_ranges(launch.tile_count, launch.elements, threads, [&](int64_t begin, int64_t end) {
     const Launch own = launch;
     Pool pool;
-    for (int64_t i = begin; i < end; ++i) pass(Tile<Rule, kVariant, true>(own, i, pool));
+    for (int64_t i = begin; i < end; ++i) pass(Tile<Rule, kVariant, kPeers>(own, i, pool));
   });
 }
 
@@ -81,6 +81,12 @@ void measure(const Launch& launch, Queue threads) {
 template <class Rule>
 void update(const Launch& launch, Queue threads) {
   with_variant<Rule::kTuned>(launch.variant, [&](auto variant) {
+    // Only these are bound by arithmetic, and so gain by leaving the pool out.
+    if constexpr (Known<variant.value>::kRough) {
+      if (is_alone(launch)) {
+        return each_tile<Rule, variant.value, false>(launch, threads, MMOPT_PASS(update()));
+      }
+    }
     each_tile<Rule, variant.value>(launch, threads, MMOPT_PASS(update()));
   });
 }

@@ -53,11 +53,6 @@ struct Cursor {
 
   // Noise is drawn only where the eight elements are adjacent.
   template <class Function>
-  MMOPT_INLINE Words per_eight(const Function& of) const {
-    return words(of(first >> 3));
-  }
-
-  template <class Function>
   MMOPT_INLINE Words within_eight(const Function& of) const {
     MMOPT_LANEWISE(Words, of(i));
   }

@@ -15,8 +15,8 @@ namespace mmopt::gpu {
 // Four blocks on a multiprocessor leave each thread 64 registers, which the tuned kernels fit. Two
 // leave it 128, which is too few only for four slots that may have codes.
 template <class Rule, int kVariant>
-constexpr int kResidentBlocks = kVariant != Variant::kAny ? (Rule::kTuned ? 4 : 2)
-                                                          : (Rule::kCodedSlots == 0b1111 ? 1 : 2);
+constexpr int kResidentBlocks =
+    kVariant != Variant::kAny ? (Rule::kTuned ? 4 : 2) : (Rule::kCodedSlots == 0b1111 ? 1 : 2);
 
 template <class Rule>
 __global__ void __launch_bounds__(kThreads) prepare_kernel(const Launch launch, bool commit) {
@@ -49,12 +49,11 @@ void with_kernel_traits(const Launch& launch, const Body& body) {
          std::bool_constant < !Rule::kTuned && decltype(variant)::value == Variant::kAny > {});
   };
   const auto among_peers = [&](auto variant) { body(variant, std::true_type{}); };
-  const bool is_alone = launch.bucket_size == 1 && !launch.pool;
   if constexpr (Rule::kTuned) {
-    if (is_alone) return with_variant<true>(launch.variant, alone);
+    if (is_alone(launch)) return with_variant<true>(launch.variant, alone);
     with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, among_peers);
   } else {
-    if (!is_alone) return with_variant_among<>(launch.variant, among_peers);
+    if (!is_alone(launch)) return with_variant_among<>(launch.variant, among_peers);
     with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, alone);
   }
 }

@@ -73,9 +73,8 @@ def test_sizes_around_edges(target, sizes):
 
 @pytest.mark.parametrize("members", [17, 33])
 def test_a_large_bucket_around_the_edges_of_its_shorter_spans(target, members):
-    if target.emulated:
-        pytest.skip("only the CPU kernels cut tiles into spans")
-    shapes = [(size,) for size in (TILE // 4, TILE // 2 + 1, TILE - 1, TILE + TILE // 4 + 3)]
+    sizes = (TILE // 4, TILE // 2 + 1, TILE - 1, TILE + TILE // 4 + 3)
+    shapes = [(size,) for size in ((64, 128 + 3, 256 + 1) if target.emulated else sizes)]
     models = {str(i): named(make_params(shapes, target.device)) for i in range(members)}
     optimizer = mmopt.MultiModelOptimizer(models, **ADAM, sync_frequency=1, backend=target.backend)
     run_beside_reference(optimizer, steps=2)
