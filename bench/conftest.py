@@ -106,7 +106,7 @@ def race(record):
         for _ in range(ATTEMPTS):
             times, ceilings = _rounds(entrants, moved > BEYOND_CACHES)
             if ceilings:
-                more |= {"gb_per_s": moved / median(times[name]) / 1e9, "ceiling": median(ceilings)}
+                more |= {"gb_per_s": moved / median(times[name]) / 1e9, "ceiling": max(ceilings)}
             if not ceilings or more["gb_per_s"] <= POSSIBLE_SHARE * more["ceiling"]:
                 break
         else:

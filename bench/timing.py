@@ -27,14 +27,15 @@ class Entrant:
 
 @cache
 def _buffers():
-    return [torch.rand(1 << 28, device=DEVICE) for _ in range(1 + (DEVICE == "cuda"))]
+    return [torch.rand(1 << 27, device=DEVICE) for _ in range(2)]
 
 
 def ceiling():
-    """GB/s of a copy on a GPU, and of an in-place pass on a CPU, over 1 GiB."""
-    source, *target = _buffers()
-    call = (lambda: target[0].copy_(source)) if target else (lambda: source.mul_(1.0))
-    return 2 * source.nbytes / seconds(call) / 1e9
+    """GB/s of a copy on a GPU. On a CPU, the faster of two passes in place, over 512 MiB arrays."""
+    a, b = _buffers()
+    passes = [(2, lambda: a.mul_(1.0)), (3, lambda: a.add_(b))]
+    passes = [(2, lambda: a.copy_(b))] if DEVICE == "cuda" else passes
+    return max(streams * a.nbytes / seconds(call) / 1e9 for streams, call in passes)
 
 
 def check(entrants, tolerance, watched=0):

@@ -39,6 +39,15 @@ class Glancer {
     return {print.nonzero(), storage[data_]};
   }
 
+  bool works() const { return sizes_; }
+
+  // Adds just where an instance of Tensor lies: its storage's address, and the word of its offset.
+  void add_place(py::handle tensor, Fingerprint& print) const {
+    const int64_t* record = follow(tensor.ptr(), tensor_);
+    const int64_t* storage = follow(record, storage_);
+    print.add(storage ? storage[data_] : -1), print.add(record[sizes_ + 2 * kAxes]);
+  }
+
  private:
   static constexpr int kAxes = 5;
 

@@ -327,7 +327,11 @@ class Guard {
 
   bool read_param(const Visit& v, py::handle local, const Walk& walk) {
     if (!(walk.wants & ~(Wants::kNew | Wants::kWritesGrad))) return true;
-    if (last_[v.index].address != v.layout.address() && !tensors_.is_usable(local)) return false;
+    if (last_[v.index].address != v.layout.address()) {
+      const bool is_sound =
+          v.fused && tensors_.fits_its_storage(local, v.layout) && !tensors_.is_negated(local);
+      if (!is_sound && !tensors_.is_usable(local)) return false;
+    }
     last_[v.index].address = v.layout.address();
     if (v.fused) bind(v, kParam, v.layout, format_of(v.layout), v.numel, true);
     return true;

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -25,7 +26,7 @@ NARROW = (torch.bfloat16, torch.float16)
 
 def parameters_of(groups: Groups) -> list[Tensor]:
     """Every parameter, in order. An index into this list is a *position*."""
-    return [param for group in groups for param in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in groups))
 
 
 def sharded_type() -> type | None:

@@ -9,6 +9,7 @@ from helpers import copies, give_grads, make_params
 from reference import assert_near, assert_same, wide
 
 import mmopt
+from mmopt.optim import clip
 from mmopt.step import planner
 
 
@@ -58,7 +59,8 @@ def test_a_norm_whose_square_overflows_float32(target, size, dtype):
     assert param.grad.unique().tolist() == [2.0**-23]
 
 
-def test_lists_that_overlap_share_a_plan_and_clip_only_their_own(target):
+def test_lists_that_overlap_share_a_plan_and_clip_only_their_own(target, monkeypatch):
+    monkeypatch.setattr(clip, "_seatings", clip._Seatings())
     ours = make_params([(size,) for size in range(1, 13)], target.device)
     theirs, chance, plans = copies(ours, torch.float64), random.Random(0), []
     for call in range(20):
