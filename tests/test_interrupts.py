@@ -189,13 +189,15 @@ def test_threads_that_share_an_optimizer_take_turns(target, is_population):
 
 @pytest.mark.filterwarnings("ignore:the first step")
 def test_threads_with_an_optimizer_each_may_drop_each_others_gradients(target):
-    param = torch.zeros(1_000_000, requires_grad=True)
+    param, lock = torch.zeros(1_000_000, requires_grad=True), threading.Lock()
 
     def work():
         optimizer = mmopt.SGD([param], lr=1, clip_grad_norm=1e9, backend=target.backend)
         for _ in range(30):
-            optimizer.zero_grad()
-            param.grad = torch.ones_like(param)
+            fresh = torch.ones_like(param)
+            with lock:  # torch's own setter can crash if it frees a gradient among threads
+                dropped, param.grad = param.grad, fresh
+            del dropped, fresh
             optimizer.step()
 
     in_threads(work)

@@ -19,6 +19,7 @@ from mmopt.plan.tensors import FORMATS
 from mmopt.rules.definition import Rule
 from mmopt.rules.policy import traced_policy
 from mmopt.rules.stages import identity
+from mmopt.rules.tuned import TUNED
 
 from . import tile
 from .columns import CODED
@@ -133,6 +134,7 @@ class Launcher:
         threads: int,
         *arguments: Any,
         fuses: bool = False,
+        **options: int,
     ) -> None:
         """Without fusion into FMA the results are those of the C++ kernels, bit for bit."""
         if not programs:
@@ -140,16 +142,34 @@ class Launcher:
         arguments, grid = (self._launch, *arguments, self._spec), (programs, 1, 1)
         # The interpreter would warn of lanes that are masked off.
         with numpy.errstate(all="ignore"):
-            compiled = kernel[grid](*arguments, num_warps=threads // _WARP, enable_fp_fusion=fuses)
+            compiled = kernel[grid](
+                *arguments, num_warps=threads // _WARP, enable_fp_fusion=fuses, **options
+            )
         if compiled is not None and not INTERPRETED:
             self._compiled[key] = compiled[grid], arguments
+
+    def _needs_register_limit(self) -> bool:
+        """Four programs of these fit a multiprocessor, but from Triton 3.9 only if it is told."""
+        spec, variants = self._spec, (Variant.FLOAT32, Variant.BFLOAT16_INT8)
+        is_lean = self._rule in TUNED.values() and not (spec.shares or spec.syncs or spec.averages)
+        is_new = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+        return is_lean and is_new and self._fields["variant"] in variants and not torch.version.hip
 
     def _tile_pass(self, kind: Any, function: str, stream: int) -> None:
         if not self._repeat(kind.value, stream):
             spec, formula = self._spec, getattr(self._functions, function)
             arguments = self._tiles, self._tasks, formula, kind.value
             tiles = self._fields["tile_count"]
-            self._start(kind.value, tile.tile_kernel, tiles, _THREADS, *arguments, fuses=spec.rough)
+            options: dict[str, Any] = {"maxnreg": 64} if self._needs_register_limit() else {}
+            self._start(
+                kind.value,
+                tile.tile_kernel,
+                tiles,
+                _THREADS,
+                *arguments,
+                fuses=spec.rough,
+                **options,
+            )
 
     def sumsq(self, stream: int) -> None:
         if not self._repeat("sumsq", stream):

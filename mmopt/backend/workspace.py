@@ -14,6 +14,8 @@ from ..plan.tensors import converted
 CPU = torch.device("cpu")
 _STAGED_BY_DRIVER = 65536
 """Bytes. The driver copies this much out of pageable memory at once, and waits for nothing."""
+_replayed: list[Tensor] = []
+"""Never freed: if that came during a later capture, torch would leave one of its events in it."""
 
 
 def is_host(device: torch.device) -> bool:
@@ -39,7 +41,6 @@ class Workspace:
         self.device, self.on_host, self.is_cuda = device, is_host(device), device.type == "cuda"
         self._host_args, self._streams = args, set[int]()
         self.tables: list[Tensor] = []
-        self._replayed: list[Tensor] = []
         self.args = args.host if self.on_host else self.scratch(len(args.host), torch.int64)
 
     def scratch(self, size: int, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -57,9 +58,9 @@ class Workspace:
         return table
 
     def _staged(self, source: Tensor) -> Tensor:
-        if is_capturing():  # each replay reads this memory again, so it is the graph's for good
-            self._replayed.append(source.pin_memory())
-            return self._replayed[-1]
+        if is_capturing():  # each replay reads this memory again
+            _replayed.append(source.pin_memory())
+            return _replayed[-1]
         return source if source.nbytes <= _STAGED_BY_DRIVER else source.pin_memory()
 
     def begin(self, on_device: Sequence[tuple[int, Tensor]], held: list[Any]) -> int:
