@@ -161,6 +161,6 @@ def test_triton_compiles_every_operation_and_format(compiled):
     assert made == {"sumsq", "decide", "prepare", "add_partials", *tiled}
 
     # The interpreter runs a program as one thread, so it cannot miss a barrier.
-    lamb = compiled("lamb:float32:members=2:ema")
-    for name in ("update", "prepare"):
-        assert re.search(r"\w\.barrier", (lamb / f"{name}.ttgir").read_text()), name
+    syncs, averages = "yogi:float32:int8:members=9:streamed", "lamb:float32:members=2:ema"
+    for case, name in ((syncs, "update"), (averages, "update"), (averages, "prepare")):
+        assert re.search(r"\w\.barrier", (compiled(case) / f"{name}.ttgir").read_text()), case

@@ -146,7 +146,7 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
             "test-checked",
             "READY=",
             f"PYTHON={sys.executable}",
-            "RULES=identity;rewrite_grad;adamw;sgd;lamb",
+            "RULES=identity;rewrite_grad;adamw;adamw_tuned;sgd;lamb",
         ]
         command.append(f"ARGS={' '.join(arguments)}")
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
