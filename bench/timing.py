@@ -1,5 +1,6 @@
 """Checks that mmopt and its peers do the same work, and measures what bounds them."""
 
+import gc
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -95,6 +96,7 @@ def in_turn(steps, rounds, warm=False):
 
 def peak_bytes(call):
     """The most that torch's allocator holds at once of what `call` allocates."""
+    gc.collect()  # or what an earlier call left could be freed here, and count against this one
     with torch.profiler.profile(profile_memory=True) as profile:
         call()
     events = profile.profiler.kineto_results.events()

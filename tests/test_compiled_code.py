@@ -161,6 +161,12 @@ def test_triton_compiles_every_operation_and_format(compiled):
     assert made == {"sumsq", "decide", "prepare", "add_partials", *tiled}
 
     # The interpreter runs a program as one thread, so it cannot miss a barrier.
+    # An update has two of them, each in its code for whole tiles and in that for the rest.
     syncs, averages = "yogi:float32:int8:members=9:streamed", "lamb:float32:members=2:ema"
-    for case, name in ((syncs, "update"), (averages, "update"), (averages, "prepare")):
-        assert re.search(r"\w\.barrier", (compiled(case) / f"{name}.ttgir").read_text()), case
+    for case, name, least in (
+        (syncs, "update", 4),
+        (averages, "update", 4),
+        (averages, "prepare", 1),
+    ):
+        code = (compiled(case) / f"{name}.ttgir").read_text()
+        assert len(re.findall(r"\w\.barrier", code)) >= least, case

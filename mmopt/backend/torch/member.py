@@ -122,9 +122,13 @@ class Member:
             for table, taken in self._rows[1]:
                 table.index_put_(self._rows[0], taken)
 
+    def widened(self, values: Tensor) -> Tensor:
+        """Even where it does nothing, `to` takes as long as an operation on a small tensor."""
+        return values if values.dtype is self.dtype else values.to(self.dtype)
+
     def load_param(self, piece: Piece) -> Tensor:
         if self.master is None:
-            return self.of(self.param, piece).to(self.dtype)
+            return self.widened(self.of(self.param, piece))
         return join_master(self.of(self.param, piece), self.of(self.master, piece))
 
     def load_slot(self, slot: Slot, piece: Piece) -> Tensor | None:
@@ -132,7 +136,7 @@ class Member:
         if (stored := self.entry(slot.key)) is None or not slot.exists(self.group):
             return None
         if slot.key not in self.home.storage.coded:
-            return self.of(stored, piece).to(self.dtype)
+            return self.widened(self.of(stored, piece))
         elements, ranges = self.elements(piece), self.entries[ranges_key(slot.key)]
         if whole := self._values_and_noise(slot):
             return self.shaped(whole[0][elements].clone(), piece)

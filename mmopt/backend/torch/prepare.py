@@ -64,7 +64,7 @@ class Task:
         buffered = self.facts.stage.roles & Role.FROM_BUFFER
         source = self.buffer if buffered else member.grad
         assert source is not None
-        grad = member.of(source, piece).to(member.dtype)
+        grad = member.widened(member.of(source, piece))
         for factor in () if buffered else self.facts.factors:
             grad = grad * (factor.to(grad.device) if isinstance(factor, Tensor) else factor)
         return grad
@@ -115,10 +115,10 @@ class GroupFacts:
 
     def _scatter(self, tasks: Sequence[Task], key: str, new: Any, old: Any, when: Any) -> None:
         stored = [task.member.entries[key] for task in tasks]
+        if self.on_host:
+            put(stored[0], new, when) if when is not True else stored[0].fill_(new)
+            return
         with torch.no_grad():
-            if self.on_host:
-                put(stored[0], new, when) if when is not True else stored[0].fill_(new)
-                return
             new = (
                 new.detach().expand_as(old)
                 if isinstance(new, Tensor)

@@ -187,6 +187,8 @@ class TorchWork:
 
     def _target(self, job: Job, role: Role) -> Tensor | None:
         """What this piece is blended toward, if that is due."""
+        if self._wave is None and len(job.tasks) == 1:
+            return None
         weights = role == Role.SYNCS
         due = job.tasks[0].facts.decided["sync" if weights else "share_due"]
         if not self._stage.roles & role or not (isinstance(due, Tensor) or due):
@@ -194,10 +196,8 @@ class TorchWork:
         if self._wave is not None:
             (sums, *importance), totals = self._in_wave(job)
             pool = Pool(sums, (importance or totals)[0], totals[1])
-        elif len(job.tasks) > 1:
-            pool = self._gathered(job, weights)
         else:
-            return None
+            pool = self._gathered(job, weights)
         return pool.target(weights or not self._plan.args.header[Header.SHARE_SUM])
 
     def _gradients(self, job: Job) -> Iterator[tuple[Task, Any]]:
@@ -232,9 +232,10 @@ class TorchWork:
             operators.step_lists(members, facts)
         for job in self._jobs():
             for task, grad in self._gradients(job):
-                run_whole(task, grad) if task.rule.whole else run_traced(
-                    task, job.piece, grad, False
-                )
+                if task.rule.whole:
+                    run_whole(task, grad)
+                else:
+                    run_traced(task, job.piece, grad, False)
             target = self._target(job, Role.SYNCS)
             for task in job.tasks:
                 if target is not None and task.writable is not False:

@@ -11,6 +11,8 @@ from ..definition import Operands, Slot, rule
 from ..ranges import DECAY, FINITE, NOT_NEGATIVE
 from .parts import Number, add_scaled, update_moments
 
+_MOMENTS, _MOMENTUM = (Slot("exp_avg"), Slot("exp_avg_sq", positive=True)), (Slot("momentum"),)
+
 
 def _project(x: Operands, update: Tensor, delta: float, wd_ratio: float, eps: float) -> Number:
     """Removes, in place, the part of `update` along the weight, and returns the factor on decay.
@@ -44,7 +46,7 @@ def _project(x: Operands, update: Tensor, delta: float, wd_ratio: float, eps: fl
     return wd_ratio if on_host else 1 + (by_row | by_layer).to(weight.dtype) * (wd_ratio - 1)
 
 
-@rule(whole=lambda shape, group: [Slot("exp_avg"), Slot("exp_avg_sq", positive=True)])
+@rule(whole=lambda shape, group: _MOMENTS)
 def adamp(
     x: Operands,
     lr: Annotated[Number, NOT_NEGATIVE] = 1e-3,
@@ -68,7 +70,7 @@ def adamp(
 
 
 @rule(
-    whole=lambda shape, group: [Slot("momentum")],
+    whole=lambda shape, group: _MOMENTUM,
     counts=False,
     refuses={"momentum must not be 1": lambda g: g["weight_decay"] and g["momentum"] == 1},
 )
