@@ -76,8 +76,9 @@ def test_the_table_of_optimizers_is_true():
 
 def test_readme(run):
     names = run("README.md")
-    assert names["optimizer"].step_count > 0
-    assert names["merged"].keys() == {"weight", "bias"}
+    assert names["optim"].AdamW is mmopt.AdamW
+    assert names["stack"].fallback is None
+    assert names["losses"].shape == (16,) and names["losses"].max() < 0.01
 
 
 def test_muon(run):
