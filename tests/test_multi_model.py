@@ -348,6 +348,12 @@ def test_averaging_keeps_a_submodule_called_module():
     assert list(MultiModelOptimizer(models).averaged_state_dict()) == list(model.state_dict())
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_few_weights_are_too_few_to_call_models_strangers():
+    models = {name: nn.Linear(8, 1) for name in "abc"}
+    assert mmopt.MultiModelOptimizer(models).averaged_state_dict().keys() == {"weight", "bias"}
+
+
 def test_strangers_warn_when_averaged_and_when_synced_after_training():
     models = {name: nn.Linear(32, 32) for name in "abcde"}
     assert warnings_of(models, sync_frequency=9) == []

@@ -31,6 +31,8 @@ from .pieces import Piece, pieces
 from .ranks import gather
 
 _SAMPLED_BUCKETS, _SAMPLED_ELEMENTS = 64, 4096
+_LEAST_TELLING = 64
+"""Elements. The correlation of fewer is mostly chance."""
 
 
 class _Row(NamedTuple):
@@ -160,7 +162,8 @@ class Weights:
             outputs[id(rows[-1])] = real(merged[key])
         for (row, piece), pool in self._pools(rows, weights, screens=False):
             piece.of(outputs[id(row)]).copy_(pool.total / pool.weight)
-        return merged, self._correlations(rows)
+        telling = [row for row in rows if math.prod(row.shape) >= _LEAST_TELLING]
+        return merged, self._correlations(telling)
 
 
 def _averages(value: Any) -> bool:
