@@ -112,8 +112,8 @@ class RuleOptimizer(FusedOptimizer):
 
     def _update(self) -> None:
         request = Request(Action.UPDATE, (self._max_norm,), *self._scaling(), self._averages)
-        # DCP has the state made by a step at a rate of 0, which is no part of the training.
-        is_placeholder = not self.state and shards.is_called_by_dcp()
+        had_state = bool(self.state)
         self._stepper.run(Subject(self.param_groups, self.state, self._structure), request)
-        if is_placeholder:
+        # DCP has the state made by a step at a rate of 0, which is no part of the training.
+        if not had_state and self.state and shards.is_called_by_dcp():
             average.start_afresh(self.state)
