@@ -56,7 +56,7 @@ from .optim.registry import available, create, get
 from .optim.single import RuleOptimizer
 from .population.optimizer import MultiModelOptimizer
 from .population.scheduler import MultiModelScheduler
-from .population.stack.module import Stack
+from .stack.module import Stack
 
 __version__ = "0.2.0"
 

@@ -6,7 +6,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "mmopt"
-LAYERS = ["rules", "plan", "codegen", "backend", "step", "optim", "population", "cli"]
+LAYERS = ["rules", "plan", "codegen", "backend", "step", "optim", "stack", "population", "cli"]
 
 
 def imports():

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mmopt
 from mmopt.cli.tiny_gpt import TinyGPT
-from mmopt.population.stack import stamps
+from mmopt.stack import stamps
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -1,4 +1,4 @@
-// What a Stack asks about all its members at every step. mmopt/population/stack/stamps.py holds the
+// What a Stack asks about all its members at every step. mmopt/stack/stamps.py holds the
 // same in Python. Nothing here touches a reference count, which is most of what Python would cost.
 #pragma once
 

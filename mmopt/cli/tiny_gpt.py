@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..population.stack.module import Stack
+from ..stack.module import Stack
 
 CONTEXT = 48
 VOCABULARY = 128

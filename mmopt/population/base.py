@@ -19,6 +19,8 @@ from ..rules.definition import Group
 from ..rules.language import Node
 from ..rules.policy import schedule
 from ..rules.trace import Option
+from ..stack.module import Stack
+from ..stack.stepping import StackedSteps
 from ..step.request import Action, Request, Schedule
 from .buckets import BucketMap, Name
 from .groups import DEFAULT_FACTOR, Override, follow_weights, options_of, with_lr_factor
@@ -36,8 +38,6 @@ from .settings import (
     checked_limits,
     normalised,
 )
-from .stack.module import Stack
-from .stack.stepping import StackedSteps
 
 T = TypeVar("T")
 _COSINE_UPDATES = 10000

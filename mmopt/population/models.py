@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from ..stack.module import Stack
 from .matching import SELF_REMOVING, without_wrappers
-from .stack.module import Stack
 
 Named: TypeAlias = list[tuple[str, Tensor]]
 

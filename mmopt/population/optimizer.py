@@ -13,6 +13,7 @@ from ..optim.shards import is_called_by_dcp
 from ..optim.single import RuleOptimizer
 from ..plan.tensors import Groups
 from ..rules.definition import Group
+from ..stack.module import Stack
 from . import cautions, diagnostics, membership, ranks, saving, updating
 from . import groups as grouping
 from .base import Population
@@ -23,7 +24,6 @@ from .models import Named, copy_of, read_model
 from .no_sync import NoSyncGuard
 from .saved_groups import pair_by_name
 from .settings import RATIOS, SETTINGS, Limits, check_weights, checked_limits, normalised
-from .stack.module import Stack
 
 logger = logging.getLogger("mmopt")
 

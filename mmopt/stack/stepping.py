@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backend.workspace import is_capturing
-from ...plan.plan import Plan
-from ...plan.structure import Stacked, Structure
-from ...plan.tensors import Groups, State, parameters_of
-from ...step.mending import Unstackable
-from ...step.program import Commit
-from ...step.request import Request
-from ...step.stepper import Grads, Stepper, Subject
+from ..backend.workspace import is_capturing
+from ..plan.plan import Plan
+from ..plan.structure import Stacked, Structure
+from ..plan.tensors import Groups, State, parameters_of
+from ..step.mending import Unstackable
+from ..step.program import Commit
+from ..step.request import Request
+from ..step.stepper import Grads, Stepper, Subject
 from .columns import Column
 from .stamps import Contents, stamp_contents
 
