@@ -97,6 +97,8 @@ class Reference:
                 if key == "step" or key in MOMENTS:
                     self.state[name][key] = float(value) if key == "step" else wide(value)
         self.norms, self.coarsest, self.sat_out = {}, {}, set()
+        self.rounded = dict.fromkeys(self.weights, 0)
+        """For each element, the sum of the sizes that 16-bit storage has had to round."""
 
     def tensors(self):
         seen = set()
@@ -174,7 +176,7 @@ class Reference:
         is_multi = hasattr(o, "buckets")
         if is_multi and self.t % o.grad_sync_frequency == 0:
             grads = self.blend(grads, self.sharing_ratios(grads), o.reduction == "mean")
-        writable = set()
+        writable, before = set(), dict(self.weights)
         for name, (param, group) in tensors.items():
             lr = group["lr"]
             if lr is not None:
@@ -196,16 +198,35 @@ class Reference:
                     if p.itemsize == 2
                 ]
                 self.coarsest.update(dict.fromkeys(bucket, o.sync_ratio * max(errors, default=0)))
+        for name, weight in self.weights.items():
+            # A step rounds the weight once. Rounded moments add a few roundings of the change.
+            change = largest(weight - before[name])
+            self.rounded[name] += weight.abs().nan_to_num(0, 0, 0) + 4 * change
 
     def check(self):
         """Compares weights, counts and moments, each to the precision that it is stored in."""
         for name, param, _ in self.tensors():
             assert_near(param, self.weights[name], name, self.coarsest.get(name, 0))
+            if param.itemsize == 2:
+                self.check_16_bit_change(name, param)
             live = self.optimizer.state.get(param, {})
             if self.rule is adamw:
                 assert float(live.get("step", 0)) == self.state[name].get("step", 0), name
             for key in set(MOMENTS) & self.state[name].keys():
                 assert_near(live[key], self.state[name][key], (name, key))
+
+    def check_16_bit_change(self, name, param):
+        """`assert_near` allows each element a rounding of the largest, which is several steps."""
+        precision = torch.finfo(param.dtype)
+        allowed = precision.eps * (self.rounded[name] + self.t * precision.tiny)
+        excess = (wide(param) - self.weights[name]).abs() - allowed - self.coarsest.get(name, 0)
+        assert not (excess > 0).any(), f"{name}: the change is off by {largest(excess.relu())} more"
+
+
+def largest(values):
+    """The largest size, but for those that count as not finite."""
+    finite = values[values.abs() < 2.0**64].abs()
+    return finite.max().item() if finite.numel() else 0
 
 
 def assert_near(actual, expected, label="", inherited=0):
@@ -213,9 +234,7 @@ def assert_near(actual, expected, label="", inherited=0):
 
     That goes for float64 too, whose norm and peers may be float32; test_numbers.py has it alone.
     """
-    precision = torch.finfo(actual.dtype)
-    finite = expected[expected.abs() < 2.0**64].abs()
-    scale = finite.max().item() if finite.numel() else 0
+    precision, scale = torch.finfo(actual.dtype), largest(expected)
     torch.testing.assert_close(
         wide(actual),
         expected,

@@ -442,7 +442,11 @@ def test_a_differentiable_step(name, request):
 
 
 def test_every_option_set_that_torch_tests_itself_on():
-    assert int(run_python(ROOT / "tests/programs/optim_db.py").stdout) > 150
+    """torch decides how many sets there are (180 in 2.14), so this checks that no class is lost."""
+    ran = run_python(ROOT / "tests/programs/optim_db.py").stdout.split()
+    classes = {name for name, value in vars(torch.optim).items() if isinstance(value, type)}
+    assert set(ran) == classes - {"Optimizer", "LBFGS", "SparseAdam"}
+    assert min(map(ran.count, ran)) >= 5
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")

@@ -6,7 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+import torch
+from helpers import ADAM, ROOT, give_grads, make_params
+from reference import Reference
+
+import mmopt
 
 EDGES, VIEWS, HUGE = (
     "test_sizes_around_edges",
@@ -162,3 +166,17 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
             "Segmentation fault",
         )
     ), output[-3000:]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_the_reference_notices_16_bit_weights_that_miss_part_of_a_step(dtype, share):
+    (param,) = params = make_params([(500,)], dtype=dtype)
+    give_grads(params)
+    reference, before = Reference(optimizer := mmopt.AdamW(params, **ADAM)), param.detach().clone()
+    reference.step()
+    optimizer.step()
+    reference.check()
+    param.detach().lerp_(before, 1 - share)
+    with pytest.raises(AssertionError):
+        reference.check()

@@ -1,4 +1,4 @@
-"""Runs torch's own list of option sets, and prints how many. Its import freezes global flags."""
+"""Runs torch's own list of option sets, and prints each class. Its import freezes global flags."""
 
 import copy
 from unittest import mock
@@ -29,7 +29,6 @@ def to_all_but_bfloat16(tensor, *arguments, to=torch.Tensor.to, **options):
 # torch's Muon rounds to bfloat16 whatever it is given, through one of these.
 NO_BFLOAT16 = {"bfloat16": torch.Tensor.clone, "to": to_all_but_bfloat16}
 
-count = 0
 for info in optim_db:
     if (kind := getattr(mmopt.optim, name := info.optim_cls.__name__)) is info.optim_cls:
         continue
@@ -60,5 +59,4 @@ for info in optim_db:
             torch.testing.assert_close(
                 ours, [p.float() for p in theirs], rtol=0, atol=2e-6, msg=f"{name} {case.kwargs}"
             )
-        count += 1
-print(count)
+        print(name)

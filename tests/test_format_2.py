@@ -1,0 +1,57 @@
+"""Checkpoints that mmopt 0.2.0 wrote open whole, and train on as they did there."""
+
+import tarfile
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from data.write_format_2 import RUNS, STEPS, outcome, train
+from helpers import ROOT, through_disk
+from reference import assert_same, wide
+from torch.distributed.checkpoint import state_dict as dcp_tools
+from torch.nn.utils import parameters_to_vector
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+# The share of the distance travelled by which a run may differ. Random rounding need not draw the
+# same bits, and a CPU may or may not multiply Muon's matrices in bfloat16.
+ROUGH = {"8-bit": 0.1, "muon": 0.1, "muon 8-bit": 0.3, "schedule-free bfloat16": 0.2}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with tarfile.open(ROOT / "tests/data/format_2.tar.xz") as archive:
+        archive.extractall(path := tmp_path_factory.mktemp("runs"))
+    return path
+
+
+def before_resuming(name, folder):
+    run, (model, optimizer) = torch.load(folder / name / "run.pt"), RUNS[name]()
+    model.load_state_dict(run["model"])
+    return run, model, optimizer
+
+
+def assert_trains_on(name, run, model, optimizer):
+    distance = (wide(run["weights"]) - wide(parameters_to_vector(model.parameters()))).norm()
+    train(model, optimizer, STEPS)
+    for key, found in outcome(model, optimizer).items():
+        assert (wide(found) - wide(run[key])).norm() < distance * ROUGH.get(name, 1e-4), key
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_what_torch_saved_opens_whole_and_trains_on(folder, name):
+    run, model, optimizer = before_resuming(name, folder)
+    optimizer.load_state_dict(run["optimizer"])
+    again = through_disk(optimizer.state_dict())["state"]
+    for number, entries in run["optimizer"]["state"].items():
+        assert_same({key: again[number][key] for key in entries}, entries)
+    assert_trains_on(name, run, model, optimizer)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_what_distributed_checkpoint_saved_trains_on(folder, name):
+    run, model, optimizer = before_resuming(name, folder)
+    saved = dcp_tools.get_optimizer_state_dict(model, optimizer)
+    dcp.load(saved, checkpoint_id=folder / name)
+    dcp_tools.set_optimizer_state_dict(model, optimizer, saved)
+    assert_trains_on(name, run, model, optimizer)
