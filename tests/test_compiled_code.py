@@ -62,8 +62,7 @@ def test_every_cuda_pass_fits_twice_on_a_multiprocessor_without_spills():
     }
     assert len(passes) > 2 * len(COMPILED)
     assert {name for name, (_, spilled) in passes.items() if spilled} == set()
-    too_large = {name for name, (registers, _) in passes.items() if registers > 128}
-    assert {name for name in too_large if f"aggmoELi{Variant.ANY:d}" not in name} == set()
+    assert {name for name, (registers, _) in passes.items() if registers > 128} == set()
 
 
 @pytest.mark.parametrize("rule", [rule.name for rule in TUNED.values()])

@@ -244,9 +244,17 @@ def test_bfloat16_weights_take_steps_below_their_precision(target):
     assert optimizer.state[param]["step"] == 20
 
 
-@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
-def test_narrow_state_stays_near_and_resumes_to_the_bit(target, state_dtype):
+def test_the_momentum_stays_wide_under_8_bit_state(target):
     start = make_params([(48, 100)], target.device)
+    runs = [make(target, copies(start), state_dtype=each) for each in ("int8", None)]
+    give_grads(*map(params_of, runs))
+    for run in runs:
+        run.step()
+    assert_same(*(run.state_dict()["state"] for run in runs))
+
+
+def test_narrow_state_stays_near_and_resumes_to_the_bit(target):
+    start, state_dtype = make_params([(48, 100)], target.device), "bfloat16"
     runs = [make(target, copies(start), state_dtype=each) for each in (state_dtype, None)]
     for step in range(3):
         if step == 2:

@@ -13,10 +13,9 @@
 namespace mmopt::gpu {
 
 // Four blocks on a multiprocessor leave each thread 64 registers, which the tuned kernels fit. Two
-// leave it 128, which is too few only for four slots that may have codes.
+// leave it 128, which is enough for up to three slots that may have codes.
 template <class Rule, int kVariant>
-constexpr int kResidentBlocks =
-    kVariant != Variant::kAny ? (Rule::kTuned ? 4 : 2) : (Rule::kCodedSlots == 0b1111 ? 1 : 2);
+constexpr int kResidentBlocks = Rule::kTuned && kVariant != Variant::kAny ? 4 : 2;
 
 template <class Rule>
 __global__ void __launch_bounds__(kThreads) prepare_kernel(const Launch launch, bool commit) {

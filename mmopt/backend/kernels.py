@@ -57,7 +57,8 @@ def variant_of(home: Home, rule: Rule) -> Variant:
     key = storage.dtype, storage.state_dtype, bool(storage.master_key), coded
     variant = _VARIANTS.get(key, Variant.ANY)
     rounds_as_built = storage.stochastic or storage.dtype == torch.float32
-    is_built = variant <= Variant.BFLOAT16 or rule in TUNED.values()
+    all_coded = len(storage.coded) == len(rule.slots)  # The 8-bit variants assume that.
+    is_built = variant <= Variant.BFLOAT16 or (rule in TUNED.values() and (all_coded or not coded))
     return variant if is_built and rounds_as_built else Variant.ANY
 
 

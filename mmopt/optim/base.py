@@ -361,7 +361,7 @@ class FusedOptimizer(Optimizer):
             if (entries := self.state.get(param)) is not None:
                 label = label_in(group, number, index)
                 # Under another class's options, unknown state is that class's and no wrapper's.
-                if not loaded >= rule.options.keys():
+                if not loaded >= rule.saved_options:
                     checkpoint.check_no_extras(rule, param, group, entries, label)
                 if old.get("ema_decay") is None:
                     checkpoint.check_average(saved, entries, label)

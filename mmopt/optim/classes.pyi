@@ -121,16 +121,18 @@ class AdamW(FromTorch):
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001,
         betas: Sequence[float | Tensor] | ArrayLike = (0.9, 0.999), eps: float = 1e-08,
         weight_decay: float = 0.01, amsgrad: bool = False, *, maximize: bool = False,
-        foreach: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        fused: bool | None = None, **keywords: Unpack[_Keywords]) -> None:
+        cautious_decay: bool = False, foreach: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, fused: bool | None = None,
+        **keywords: Unpack[_Keywords]) -> None:
         """Adam with decoupled weight decay (arXiv:1711.05101), as `torch.optim.AdamW`."""
 
 class AdamW8bit(AdamW):
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001,
         betas: Sequence[float | Tensor] | ArrayLike = (0.9, 0.999), eps: float = 1e-08,
         weight_decay: float = 0.01, amsgrad: bool = False, *, maximize: bool = False,
-        foreach: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        fused: bool | None = None, **keywords: Unpack[_Keywords]) -> None:
+        cautious_decay: bool = False, foreach: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, fused: bool | None = None,
+        **keywords: Unpack[_Keywords]) -> None:
         """AdamW whose state takes about two bytes for each parameter."""
 
 class AdamWScheduleFree(ScheduleFreeBase):
@@ -194,7 +196,8 @@ class Lion(LionBase):
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001,
         betas: Sequence[float | Tensor] | ArrayLike = (0.9, 0.99), weight_decay: float = 0.0,
         use_triton: bool = False, decoupled_weight_decay: bool = False, *,
-        base_lr: float | None = None, **keywords: Unpack[_Keywords]) -> None:
+        cautious_decay: bool = False, base_lr: float | None = None,
+        **keywords: Unpack[_Keywords]) -> None:
         """Lion (arXiv:2302.06675), as `lion_pytorch.Lion`."""
 
 class Muon(RuleOptimizer):
@@ -204,7 +207,7 @@ class Muon(RuleOptimizer):
         eps: float = 1e-07, ns_steps: int = 5,
         adjust_lr_fn: Literal[None, 'original', 'match_rms_adamw', 'spectral_unclamped'] = None,
         *, split: int = 1, extra_axes: Literal[None, 'flatten', 'batch'] = None,
-        **keywords: Unpack[_Keywords]) -> None:
+        cautious_decay: bool = False, **keywords: Unpack[_Keywords]) -> None:
         """Muon (Jordan and others, 2024), as `torch.optim.Muon`: momentum, made nearly orthogonal."""
 
 class NAdam(FromTorch):

@@ -2,16 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..rules.definition import Group, Rule, Slot
-from ..rules.language import in_order
+from ..rules.eight_bit import coded_slots, undeclared_divisors
 from ..rules.stages import pull_back
-from ..rules.trace import trace
 from .layout import LEAST_CODED, Format, Size, TensorRow, Wants
 from .tensors import FORMATS, NARROW, is_dense, is_plain, local, working_dtype
 
@@ -54,7 +52,7 @@ def state_dtype_of(rule: Rule, group: Group) -> torch.dtype | None:
             f"8-bit state needs a fused rule, and {rule.name} works on whole tensors: "
             "use state_dtype='bfloat16'"
         )
-    if found is torch.int8 and (keys := _undeclared_divisors(rule)):
+    if found is torch.int8 and (keys := undeclared_divisors(rule)):
         raise ValueError(
             f"rule {rule.name} divides by {keys}, which 8 bits could round to 0: declare its "
             "second moment as Slot(key, positive=True), or use state_dtype='bfloat16'"
@@ -62,20 +60,10 @@ def state_dtype_of(rule: Rule, group: Group) -> torch.dtype | None:
     return found
 
 
-@cache
-def _undeclared_divisors(rule: Rule) -> list[str]:
-    """For a rule that was written with no thought of 8 bits."""
-    if any(slot.positive for slot in rule.slots):
-        return []
-    divisors = [node.args[1] for node in in_order(trace(rule).outputs) if node.op == "div"]
-    slots = (rule.slots[int(node.value)] for node in in_order(divisors) if node.op == "slot")
-    return sorted({slot.key for slot in slots if not (slot.wide or slot.start == "param")})
-
-
 def _coded_slots(rule: Rule, param: Tensor, group: Group) -> frozenset[str]:
     fits = param.numel() >= LEAST_CODED and is_plain(local(param)) and is_dense(local(param))
     fits = fits and not group.get("differentiable")  # no gradient passes through codes
-    return frozenset(s.key for s in rule.slots if fits and s.exists(group) and not s.is_wide(group))
+    return coded_slots(rule, group) if fits else frozenset()
 
 
 class Entry(NamedTuple):

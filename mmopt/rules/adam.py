@@ -12,6 +12,7 @@ from .parts import (
     corrected_rate,
     corrections,
     decay,
+    decayed,
     oriented,
     peak_if,
     penalised,
@@ -19,13 +20,7 @@ from .parts import (
     rectifier,
     update_moments,
 )
-from .ranges import (
-    FINITE,
-    NOT_NEGATIVE,
-    Betas,
-    Decay,
-    NotNegative,
-)
+from .ranges import FINITE, NOT_NEGATIVE, Betas, Decay, NotNegative
 
 
 def _corrected_step(x: Operands, square: Node, lr: Value, betas: Pair, eps: Value) -> None:
@@ -65,10 +60,15 @@ def adamw(
     amsgrad: Value = False,
     *,
     maximize: Value = False,
+    cautious_decay: Value = False,
 ) -> None:
-    """Adam with decoupled weight decay (arXiv:1711.05101), as `torch.optim.AdamW`."""
-    x.param *= 1 - lr * weight_decay
-    adam.formula(x, lr, betas, eps, 0, amsgrad, maximize=maximize)
+    """Adam with decoupled weight decay (arXiv:1711.05101), as `torch.optim.AdamW`.
+
+    With `cautious_decay` an element decays only where its update already moves it toward 0.
+    """
+    update_moments(x, oriented(x.grad, maximize), betas)
+    x.param = decayed(x.param, 1 - lr * weight_decay, x.exp_avg, cautious_decay)
+    _corrected_step(x, peak_if(amsgrad, x), lr, betas, eps)
 
 
 @rule(*MOMENTS, narrow_count=True)

@@ -45,7 +45,10 @@ def _has_beta(index: int, most: int, group: Group) -> bool:
 @cache
 def aggmo_with(most: int) -> Rule:
     """AggMo for at most that many betas."""
-    slots = [Slot(f"{BUFFERS}_{i}", when=partial(_has_beta, i, most)) for i in range(most)]
+    # A CUDA kernel has registers for the codes of three slots.
+    slots = [
+        Slot(f"{BUFFERS}_{i}", when=partial(_has_beta, i, most), wide=i >= 3) for i in range(most)
+    ]
 
     @rule(
         *slots,

@@ -91,7 +91,7 @@ class Rule:
     """What the formula assigns to `x.grad` is written to `.grad`. Only mmopt's own stages do so."""
     applied_by: Rule | None = None
     """For Muon: `x.grad` goes to a buffer instead, is orthogonalised there, and is then this rule's
-    gradient. That rule's options must be the first of this one's."""
+    gradient."""
     to_saved: Callable[[dict[str, Any], Group], dict[str, Any]] | None = None
     """Gives a parameter's entries the form that they have in a checkpoint."""
     from_saved: Callable[[dict[str, Any], Group], dict[str, Any]] | None = None
@@ -159,6 +159,11 @@ class Rule:
         return {parameter.name: parameter.default for parameter in self.parameters}
 
     @cached_property
+    def saved_options(self) -> frozenset[str]:
+        """The options that every checkpoint of this rule has. Older ones lack `cautious_decay`."""
+        return frozenset(self.options) - {"cautious_decay"}
+
+    @cached_property
     def choices(self) -> frozenset[str]:
         """The options that are strings. One that is annotated with `Literal` may allow None."""
         return frozenset(
@@ -178,12 +183,12 @@ class Rule:
 
     @cached_property
     def switches(self) -> tuple[str, ...]:
-        """The options whose truth, string, length or being None decides which entries exist."""
+        """The options whose truth, string, length or being None picks the state or the kernel."""
         named: list[Any] = [name for slot in self.state for name in (slot.when, slot.wide)]
         named += self.counts if isinstance(self.counts, tuple) else ()
         if any(map(callable, named)):
             named += self.options
-        elif self.whole or self.applied_by:
+        else:
             named += [k for k, v in self.options.items() if v is None or isinstance(v, bool)]
         return tuple(dict.fromkeys(n for n in named if isinstance(n, str) and n != "lr"))
 

@@ -6,8 +6,9 @@ Between the passes, step/matrices.py orthogonalises what the first has left in `
 import math
 from typing import Annotated, Literal, NamedTuple
 
-from .definition import Group, Operands, rule
+from .definition import Group, Operands, Slot, rule
 from .language import Value, mix, where
+from .parts import decayed
 from .ranges import FINITE, Count, NotNegative, Range
 
 _RATE_FACTORS = {
@@ -23,13 +24,16 @@ SHAPE_THE_WORK = ("ns_coefficients", "eps", "ns_steps", "split")
 
 
 @rule(counts=None)
-def muon_update(x: Operands, lr: Value = 1e-3, weight_decay: Value = 0.1) -> None:
+def muon_update(
+    x: Operands, lr: Value = 1e-3, weight_decay: Value = 0.1, cautious_decay: Value = False
+) -> None:
     """Its gradient is the orthogonalised momentum, times the factor for its shape."""
-    x.param = x.param * (1 - lr * weight_decay) - lr * x.grad
+    x.param = decayed(x.param, 1 - lr * weight_decay, x.grad, cautious_decay) - lr * x.grad
 
 
 @rule(
-    "momentum_buffer",
+    # Orthogonalising would raise rounding noise to the size of the signal.
+    Slot("momentum_buffer", wide=True),
     counts=False,
     stores_grad=True,
     applied_by=muon_update,
@@ -48,12 +52,14 @@ def muon(
     *,
     split: Count = 1,
     extra_axes: Literal[None, "flatten", "batch"] = None,
+    cautious_decay: Value = False,
 ) -> None:
     """Muon (Jordan and others, 2024), as `torch.optim.Muon`: momentum, made nearly orthogonal.
 
     `muon_groups(model)` gives it the hidden matrices, and AdamW the rest. `split` cuts each
     matrix's rows into that many matrices. A tensor of more than two axes needs `extra_axes`:
     "flatten" joins all but the first, and "batch" has a matrix in the last two.
+    With `cautious_decay` an element decays only where its update already moves it toward 0.
     """
     x.momentum_buffer = mix(x.momentum_buffer, x.grad, momentum)
     x.grad = where(nesterov, mix(x.momentum_buffer, x.grad, momentum), x.momentum_buffer)

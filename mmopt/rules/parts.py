@@ -1,7 +1,7 @@
 """Pieces that several rules have in common."""
 
 from .definition import Operands, Slot
-from .language import Node, Pair, Value, as_node, maximum, mix, sqrt, where
+from .language import Node, Pair, Value, as_node, maximum, mix, sign, sqrt, where
 
 MOMENTS = (Slot("exp_avg"), Slot("exp_avg_sq", positive=True))
 PEAK = Slot("max_exp_avg_sq", when="amsgrad", positive=True)
@@ -21,6 +21,12 @@ def decay(x: Operands, grad: Value, weight_decay: Value, rate: Value, decoupled:
     grad = penalised(grad, x.param, where(decoupled, 0, weight_decay))
     x.param = x.param * where(decoupled, 1 - rate * weight_decay, 1)
     return grad
+
+
+def decayed(param: Value, factor: Value, direction: Value, cautious: Value) -> Node:
+    """The weight times `factor`. If `cautious` (arXiv:2510.12402), only where a step against
+    `direction` moves it toward 0."""
+    return param * where(cautious, where(sign(direction) * param > 0, factor, 1), factor)
 
 
 def update_moments(x: Operands, grad: Value, betas: Pair) -> None:

@@ -16,15 +16,7 @@ from .parts import (
     rectifier,
     update_moments,
 )
-from .ranges import (
-    FINITE,
-    Betas,
-    Count,
-    Finite,
-    Fraction,
-    NotNegative,
-    Positive,
-)
+from .ranges import FINITE, Betas, Count, Finite, Fraction, NotNegative, Positive
 
 _SLOW = Slot("slow_buffer", start="param", wide=True)
 

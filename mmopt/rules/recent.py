@@ -4,7 +4,7 @@ from typing import Annotated
 
 from .definition import Operands, Scalar, Slot, rule
 from .language import Node, Pair, Value, exp, log, maximum, minimum, mix, sign, sqrt, truth, where
-from .parts import penalised
+from .parts import decayed, penalised
 from .ranges import DECAY, FRACTION, NOT_NEGATIVE, Betas, Finite, NotNegative
 
 
@@ -21,16 +21,19 @@ def lion(
     weight_decay: NotNegative = 0.0,
     decoupled_weight_decay: Value = False,
     *,
+    cautious_decay: Value = False,
     base_lr: Annotated[Value | None, NOT_NEGATIVE] = None,
 ) -> None:
     """Lion (arXiv:2302.06675), as `lion_pytorch.Lion`.
 
     p -= lr (sign(b1 m + (1 - b1) g) + decay p);  m = b2 m + (1 - b2) g
     `decoupled_weight_decay` divides the decay by `base_lr`, the rate given to the constructor.
+    With `cautious_decay` an element decays only where its update already moves it toward 0.
     """
     assert base_lr is not None
-    x.param *= 1 - lr * weight_decay / where(truth(base_lr) & decoupled_weight_decay, base_lr, 1)
-    x.param -= lr * sign(mix(x.exp_avg, x.grad, betas[0]))
+    factor = 1 - lr * weight_decay / where(truth(base_lr) & decoupled_weight_decay, base_lr, 1)
+    direction = mix(x.exp_avg, x.grad, betas[0])
+    x.param = decayed(x.param, factor, direction, cautious_decay) - lr * sign(direction)
     x.exp_avg = mix(x.exp_avg, x.grad, betas[1])
 
 

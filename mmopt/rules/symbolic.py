@@ -1,26 +1,13 @@
 """Calls a formula on symbols, and refuses one whose Python does not mean what its graph says."""
 
 import math
-import operator
 import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .definition import Operands, Rule
-from .language import Node, as_node, as_number, in_order
-
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "abs", "lt", "le", "eq", "ne")},
-    **{op: getattr(math, op) for op in ("pow", "sqrt", "exp", "log", "floor")},
-    "div": operator.truediv,
-    "and": min,
-    "or": max,
-    "max": max,
-    "min": min,
-    "sign": lambda a: (a > 0) - (a < 0),
-    "where": lambda condition, a, b: a if condition else b,
-    "total": lambda a: 3 * a,
-}
+from .evaluate import evaluate
+from .language import Node, as_node, as_number
 
 
 def run_formula(rule: Rule, options: Mapping[str, Any]) -> dict[str, Node]:
@@ -63,16 +50,8 @@ def run_formula(rule: Rule, options: Mapping[str, Any]) -> dict[str, Node]:
 
 
 def _sample(results: Mapping[str, Node], leaf: Callable[[Node], float]) -> list[float]:
-    values: dict[Node, float] = {}
-    for node in in_order(results.values()):
-        if not node.args:
-            values[node] = node.value if node.op == "const" else leaf(node)
-            continue
-        try:
-            values[node] = float(_ARITHMETIC[node.op](*map(values.get, node.args)))
-        except (ArithmeticError, ValueError):
-            values[node] = math.nan
-    return [values[node] for node in results.values()]
+    """As for a tensor of three equal elements: `total` is all that numbers leave undecided."""
+    return evaluate(results.values(), leaf, lambda total, element: 3 * element)
 
 
 def _leaves(step: int, fixed: Mapping[tuple[str, float], float]) -> Callable[[Node], float]:

@@ -137,7 +137,9 @@ def trace(rule: Rule) -> Program:
     if rule.whole:
         return Program((), (), (), (), Node("param"), None, ())
     tracer = _Tracer()
-    symbols = {key: tracer.symbol(rule, key, default) for key, default in rule.options.items()}
+    # Muon's second pass reads the same table of numbers, so its options come first.
+    options = rule.applied_by.options | rule.options if rule.applied_by else rule.options
+    symbols = {key: tracer.symbol(rule, key, default) for key, default in options.items()}
     results = run_formula(rule, symbols)
     for plain in plain_values(rule):
         if not agrees_on_plain_values(rule, results, symbols | plain, tracer.leaves(plain)):

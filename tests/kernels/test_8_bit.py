@@ -29,7 +29,7 @@ from torch.utils._pytree import tree_leaves
 import mmopt
 from mmopt.plan import codes
 from mmopt.plan.layout import BLOCK, LEAST_CODED
-from mmopt.rules import Slot, rule, sqrt
+from mmopt.rules import Slot, exp, log, maximum, mix, rule, sqrt, where
 
 SIZE = LEAST_CODED
 SHAPES = [(65, 67), (5,)]
@@ -289,6 +289,76 @@ def test_a_rule_of_ones_own_has_to_declare_its_second_moment():
     with pytest.raises(ValueError, match=r"divides by \['square'\].*positive=True"):
         made("square")
     assert train(made(Slot("square", positive=True))).state[params[0]]["square"].itemsize == 1
+
+
+def own_class(expression):
+    def formula(x, lr=1e-3, momentum=0.9):
+        x.m = mix(x.m, x.grad, momentum)
+        x.v = mix(x.v, x.grad * x.grad, 0.999)
+        x.peak = maximum(0.999 * x.peak, abs(x.grad) + 1e-12)
+        weight = x.param
+        x.param -= lr * eval(
+            expression, {"sqrt": sqrt, "exp": exp, "log": log, "where": where}, locals()
+        )
+        x.previous = weight
+
+    state = "m", Slot("v", positive=True), Slot("peak", positive=True), "previous"
+    return type("Own", (mmopt.RuleOptimizer,), {"rule": rule(*state)(formula)})
+
+
+def coded_keys(optimizer):
+    (entries,) = optimizer.state.values()
+    return {key for key, value in entries.items() if value.dtype == torch.uint8}
+
+
+@pytest.mark.parametrize(
+    ("expression", "coded"),
+    [
+        ("x.m / (sqrt(x.v) + 1e-12)", {"m", "v", "peak"}),
+        ("x.m / x.peak", {"v", "peak"}),
+        ("2 * (1 / x.peak) * x.m", {"v", "peak"}),
+        ("x.m * exp(-log(x.peak))", {"v", "peak"}),
+        ("x.m / (sqrt(x.peak) * sqrt(x.peak))", {"v", "peak"}),
+        ("x.m / (abs(x.grad) + 1e-3)", {"v", "peak"}),
+        ("x.grad / sqrt(abs(x.v - 1e-3 * x.m * x.m) + 1e-24)", {"peak"}),
+    ],
+)
+def test_a_rule_of_ones_own_keeps_wide_what_8_bits_would_ruin(expression, coded):
+    scales, longest = torch.where(torch.arange(SIZE) % 64 == 0, 1.0, 1e-8), []
+    for state_dtype in ("float32", "int8"):
+        torch.manual_seed(0)
+        param, steps = nn.Parameter(torch.zeros(SIZE)), []
+        optimizer = own_class(expression)([param], state_dtype=state_dtype)
+        for _ in range(20):
+            param.grad, before = torch.randn(SIZE) * scales, param.detach().clone()
+            optimizer.step()
+            steps.append((param - before).abs().max().item())
+        longest.append(max(steps))
+    assert coded_keys(optimizer) == coded
+    assert longest[1] < 2 * longest[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "coded"),
+    [
+        ("adamw", {"betas": (0.99, 0.9999)}, {"exp_avg", "exp_avg_sq"}),
+        ("adamw", {"betas": (0.995, 0.999)}, {"exp_avg_sq"}),
+        ("adam", {"weight_decay": 0.1}, {"exp_avg", "exp_avg_sq"}),
+        ("qhadam", {"betas": (0.995, 0.999)}, {"exp_avg_sq"}),
+        ("sgd", {"momentum": 0.999}, set()),
+        ("lion", {}, {"exp_avg"}),
+    ],
+)
+def test_a_momentum_above_99_percent_stays_wide(target, name, options, coded):
+    start, runs = make_params([(SIZE,)], target.device), []
+    for state_dtype in ("int8", None):
+        params = copies(start)
+        runs.append(
+            mmopt.create(name, params, **options, state_dtype=state_dtype, backend=target.backend)
+        )
+    assert coded_keys(train(runs[0])) == coded
+    moved = [params_of(run)[0] - start[0] for run in (runs[0], train(runs[1]))]
+    assert relative_error(*moved) < 0.15
 
 
 def test_a_differentiable_step_keeps_wide_state():

@@ -1,4 +1,4 @@
-"""AdEMAMix beside its paper, schedule-free AdamW beside schedulefree, and AggMo on a schedule."""
+"""AdEMAMix beside its paper, schedule-free AdamW beside schedulefree, AggMo, cautious decay."""
 
 import copy
 import math
@@ -35,6 +35,36 @@ def test_ademamix_follows_its_paper(target, warmups):
     assert_near(param, theta)
     assert_near(optimizer.state[param]["exp_avg_slow"], m2)
     assert backends_used(optimizer) == {target.backend}
+
+
+@pytest.mark.parametrize("name", ["adamw", "lion", "muon"])
+def test_cautious_decay_shrinks_only_what_the_update_moves_toward_zero(target, name):
+    (param,), (twin,) = params, twins = [make_params([(6, 9)], target.device) for _ in range(2)]
+    options = {"lr": 0.1, "backend": target.backend}
+    optimizer = mmopt.create(name, params, weight_decay=0.5, cautious_decay=True, **options)
+    undecayed = mmopt.create(name, twins, weight_decay=0, **options)
+    for cautious in (True, False, True):
+        optimizer.param_groups[0]["cautious_decay"] = cautious
+        give_grads(params, twins)
+        param.grad[0] = twin.grad[0] = 0
+        before = wide(twin.detach().copy_(param))
+        optimizer.step(), undecayed.step()
+        decays = (wide(twin) - before) * before < 0 if cautious else 1
+        assert_near(param, wide(twin) - 0.05 * before * decays)
+    assert backends_used(optimizer) == {target.backend}
+
+
+@pytest.mark.parametrize("name", ["adamw", "lion", "muon"])
+def test_a_checkpoint_without_cautious_decay_leaves_it_as_it_was(name):
+    give_grads(params := make_params([(3, 4)]))
+    (source := mmopt.create(name, params)).step()
+    saved = through_disk(source.state_dict())
+    del saved["param_groups"][0]["cautious_decay"]
+    saved["state"][0]["of_a_wrapper"] = 1
+    for cautious in (False, True):
+        (resumed := mmopt.create(name, params, cautious_decay=cautious)).load_state_dict(saved)
+        assert resumed.param_groups[0]["cautious_decay"] is cautious
+        assert_same(resumed.state_dict()["state"], saved["state"])
 
 
 def train(optimizers, twins, steps):

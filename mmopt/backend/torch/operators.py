@@ -42,6 +42,8 @@ def step_piece(task: Task, param: Tensor, grad: Tensor, slots: list[Tensor | Non
     """False, with nothing done, unless torch has an operator for this rule on this piece."""
     tensors = [tensor for tensor in (param, grad, *slots) if tensor is not None]
     # The operator walks raw memory, and does not check that its operands lie alike.
+    if task.member.group.get("cautious_decay"):
+        return False
     if task.rule not in _ADAM or not all(
         is_plain(t) and t.is_cpu and t.is_contiguous() for t in tensors
     ):
@@ -56,7 +58,7 @@ def step_piece(task: Task, param: Tensor, grad: Tensor, slots: list[Tensor | Non
 def takes_group(rule: Rule, group: Group, facts: GroupFacts) -> bool:
     """Whether `step_lists` can stand in for all of the stage, for members that suit it."""
     numbers = [value for key in rule.options if key != "lr" for value in _items(group[key])]
-    if any(isinstance(value, Tensor) and not value.is_cpu for value in numbers):
+    if group.get("cautious_decay") or any(isinstance(v, Tensor) and not v.is_cpu for v in numbers):
         return False
     is_plain_sgd = rule is sgd and not group["dampening"] and not facts.on_host
     return (
