@@ -1,6 +1,7 @@
 """Muon beside the iteration in float64, and beside torch's."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -103,11 +104,64 @@ def test_the_type_of_the_products_follows_the_instructions(monkeypatch):
         assert orthogonal.product_dtype(cpu, 8) == torch.float32
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_a_steep_polynomial_restarts_in_time(dtype):
-    low_rank = torch.randn(1, 24, 2) @ torch.randn(1, 2, 90)
-    orthogonal.orthogonalise_(low_rank, Iteration((3.4445, -4.775, 2.0315), 1e-7, 40, 1), dtype)
-    assert torch.linalg.matrix_norm(low_rank, 2) < 1.25
+def arguments_for(batch, steps, dtype):
+    iteration = Iteration((3.4445, -4.775, 2.0315), 1e-7, steps, 1)
+    size = orthogonal.scratch_bytes(*batch.shape, iteration, dtype)
+    return batch, iteration, dtype, torch.full((size,), 255, dtype=torch.uint8)
+
+
+def nearly_rank_one(count, rows, columns):
+    noise = 10 ** (-1 - 2 * torch.rand(count, 1, 1)) * torch.randn(count, rows, columns)
+    return torch.randn(count, rows, 1) @ torch.randn(count, 1, columns) + noise
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("steps", [5, 8, 11, 40])
+def test_the_iteration_is_bounded_for_any_number_of_steps(dtype, steps):
+    orthogonal.orthogonalise_(*arguments_for(batch := nearly_rank_one(6000, 2, 16), steps, dtype))
+    assert torch.linalg.matrix_norm(batch, 2).max() < 1.35
+
+
+@pytest.fixture
+def set_flag(request):
+    """torch's flags are no real attributes, so monkeypatch cannot put them back."""
+
+    def set_until_the_end(flags, name, value):
+        request.addfinalizer(partial(setattr, flags, name, getattr(flags, name)))
+        setattr(flags, name, value)
+
+    return set_until_the_end
+
+
+def test_the_iteration_is_bounded_where_float32_products_round_to_bfloat16(monkeypatch, set_flag):
+    def rounded(product):
+        def call(*operands, **options):
+            left, right = (operand.bfloat16().float() for operand in operands[-2:])
+            return product(*operands[:-2], left, right, **options)
+
+        return call
+
+    set_flag(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    for name in ("bmm", "baddbmm"):  # as on a CPU with AMX
+        monkeypatch.setattr(torch, name, rounded(getattr(torch, name)))
+    batch = nearly_rank_one(2000, 2, 16)
+    orthogonal.orthogonalise_(*arguments_for(batch, 11, torch.float32))
+    assert torch.linalg.matrix_norm(batch, 2).max() < 1.35
+
+
+def test_no_sum_is_taken_in_float16(set_flag):
+    assert orthogonal.product_dtype(torch.device("cuda"), 768) == torch.float16
+    set_flag(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert orthogonal.product_dtype(torch.device("cuda"), 768) == torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(3, 8, 40), (3, 40, 8), (2, 24, 24)], ids=str)
+def test_the_iteration_allocates_no_tensor(dtype, shape):
+    arguments = arguments_for(torch.randn(shape), 5, dtype)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        orthogonal.orthogonalise_(*arguments)
+    assert max(event.cpu_memory_usage for event in profile.events()) <= 8  # a Python number
 
 
 def test_layouts_and_more_axes(target, exact):

@@ -18,7 +18,7 @@ from ..plan.layout import Rates, TensorRow
 from ..plan.plan import Bucket, Indices, Plan
 from ..plan.problems import label_of
 from ..plan.tensors import Groups, is_dense, local, memory_order, parameters_of, unflat
-from ..rules.matrix.orthogonal import orthogonalise_, product_dtype
+from ..rules.matrix.orthogonal import orthogonalise_, product_dtype, scratch_bytes
 from ..rules.muon import SHAPE_THE_WORK, Iteration, matrix_shape, muon
 from ..rules.trace import trace
 from .partitions import Share
@@ -49,7 +49,9 @@ class _Batch(NamedTuple):
             dtype = product_dtype(tensors.device, min(self.matrix))
             most = max(1, _limit(tensors.device) // math.prod(self.matrix))
             for matrices in tensors.view(-1, *self.matrix).split(most):
-                orthogonalise_(matrices, self.iteration, dtype)
+                size = scratch_bytes(len(matrices), *self.matrix, self.iteration, dtype)
+                scratch = matrices.new_empty(size, dtype=torch.uint8)
+                orthogonalise_(matrices, self.iteration, dtype, scratch)
 
 
 class _Matrix(NamedTuple):
