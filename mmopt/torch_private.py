@@ -2,3 +2,8 @@
 
 Each is looked up only when it is needed, so a rename in torch cannot break `import mmopt`.
 """
+
+
+def is_fsdp1_shard(param: object) -> bool:
+    """Whether FSDP1 has flattened it. Its norm or its shape would be wrong without a word."""
+    return getattr(param, "_fsdp_flattened", False)

@@ -447,3 +447,23 @@ def test_muon_groups_know_the_kinds_of_layers():
         ("batch", 1): ["experts"],
         ("flatten", 1): ["conv.parametrizations.weight.original1", "late.weight"],
     }
+
+
+def test_muon_groups_leave_out_what_acts_on_each_channel_alone():
+    block = nn.Module()
+    block.stem, block.grouped = nn.Conv2d(1, 8, 3), nn.Conv2d(8, 8, 3, groups=2)
+    block.along_time = nn.Conv1d(8, 16, 4, groups=8)
+    block.upsample = nn.ConvTranspose2d(8, 8, 3, groups=8)
+    for name in ("A_log", "time_decay", "data_logits"):
+        block.register_parameter(name, nn.Parameter(torch.rand(8, 4)))
+    block.output = nn.Linear(8, 3)
+    assert sorted_names(block) == {("flatten", 1): ["data_logits", "stem.weight", "grouped.weight"]}
+
+
+def test_muon_groups_sort_every_member_of_a_stack_alike():
+    stack = mmopt.Stack([nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2)) for _ in range(2)])
+    assert sorted_names(stack) == {("flatten", 1): ["0.0.weight", "1.0.weight"]}
+    with_trunk = nn.Sequential(nn.Linear(3, 4), stack)
+    assert sorted_names(with_trunk) == {
+        ("flatten", 1): ["0.weight", "1.0.0.weight", "1.1.0.weight"]
+    }

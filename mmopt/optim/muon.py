@@ -1,20 +1,26 @@
 """Sorts a model's parameters between Muon and AdamW."""
 
 import re
+import sys
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
-_NO_LINEAR_MAP = re.compile(r"emb|bias|token|(^|_)pos")
-"""In the name of a parameter that has several axes and multiplies nothing."""
-_LAYERS = nn.Linear, _ConvNd
+from .. import torch_private
+
+_NO_LINEAR_MAP = re.compile(r"emb|bias|token|(^|_)(pos|(a_logs?|log_a|a_imag|decay|time)(_|$))")
+"""In the name of a parameter that has several axes, but is looked up or acts on each channel."""
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_LAYERS = (nn.Linear, *_CONVOLUTIONS)
 
 
 def _head(model: nn.Module) -> nn.Module | None:
-    """What a transformers model names as its output layer; else the last layer."""
+    """What a transformers model names as its output layer, or else the last layer."""
     modules = list(model.modules())
     for module in modules:
         finder = getattr(module, "get_output_embeddings", None)
@@ -23,19 +29,24 @@ def _head(model: nn.Module) -> nn.Module | None:
     return next((module for module in reversed(modules) if isinstance(module, _LAYERS)), None)
 
 
-def _is_table(module: nn.Module) -> bool:
-    """Whether its tensors are looked up or applied element by element, whatever their shape."""
-    if "Norm" in type(module).__name__:  # which may also be a block, such as PreNorm
+def _heads(model: nn.Module) -> list[nn.Module | None]:
+    """If the output layer lies in a `Stack`, every member has one."""
+    head = _head(model)
+    # The package is imported only when it is first used, and until then there is no stack.
+    stack_type = getattr(sys.modules.get("mmopt.stack.module"), "Stack", None)
+    for module in model.modules() if stack_type else ():
+        if isinstance(module, stack_type) and head in module.modules():
+            return [found for member in module.children() for found in _heads(member)]
+    return [head]
+
+
+def _mixes_no_channels(module: nn.Module) -> bool:
+    """Whether its tensors are looked up or act on each channel alone, whatever their shape."""
+    if "Norm" in type(module).__name__:  # This may also be a block, such as PreNorm.
         return not any(isinstance(inner, _LAYERS) for inner in module.modules())
+    if isinstance(module, _CONVOLUTIONS):
+        return module.groups == module.in_channels > 1
     return isinstance(module, nn.Embedding | nn.EmbeddingBag)
-
-
-def _refuse_if_flattened(name: str, param: Tensor) -> None:
-    if getattr(param, "_fsdp_flattened", False) or hasattr(param, "ds_id"):
-        raise ValueError(
-            f"FSDP1 or DeepSpeed's ZeRO has flattened {name!r}, and Muon needs its shape: "
-            "use fully_shard or DDP"
-        )
 
 
 def muon_groups(
@@ -43,8 +54,8 @@ def muon_groups(
 ) -> list[dict[str, Any]]:
     """Groups that give a model's hidden matrices to Muon, and all else to AdamW at the same rate.
 
-    AdamW gets embeddings, vectors and the output layer, in the last group. Convolutions are
-    flattened, and any other weight of more axes is a batch of matrices.
+    AdamW gets embeddings, vectors, depthwise filters and the output layer, in the last group.
+    Other convolutions are flattened, and any other weight of more axes is a batch of matrices.
 
     Args:
         split: glob over parameter names -> how many matrices the rows hold, as 3 for a fused QKV.
@@ -58,28 +69,34 @@ def muon_groups(
         if not any(fnmatchcase(name, glob) for name in names):
             raise ValueError(f"{glob!r} matches no parameter; their names are like {names[:3]}")
 
-    head, rest, flattened, pieces = _head(model), set[Tensor](), set[Tensor](), dict[Tensor, int]()
+    heads = set(_heads(model))
+    for_adamw, flattened, pieces = set[Tensor](), set[Tensor](), dict[Tensor, int]()
     for prefix, module in model.named_modules(remove_duplicate=False):
         # Those of its children count, for layers whose weights a parametrization has moved there.
-        if module is head or _is_table(module):
-            rest.update(module.parameters())
-        if isinstance(module, _ConvNd):
+        if module in heads or _mixes_no_channels(module):
+            for_adamw.update(module.parameters())
+        if isinstance(module, _CONVOLUTIONS):
             flattened.update(module.parameters())
         for name, param in module.named_parameters(prefix, recurse=False):
-            _refuse_if_flattened(name, param)
+            if torch_private.is_fsdp1_shard(param) or hasattr(param, "ds_id"):
+                raise ValueError(
+                    f"FSDP1 or DeepSpeed's ZeRO has flattened {name!r}, and Muon needs its shape: "
+                    "use fully_shard or DDP"
+                )
             is_vector = sum(size > 1 for size in param.shape) < 2 or not param.is_floating_point()
-            named_apart = any(fnmatchcase(name, glob) for glob in adamw)
-            is_listed = isinstance(module, nn.ParameterDict | nn.ParameterList)  # by a mere key
-            own_name = "_".join(name.lower().split(".")[-1 - is_listed :])
-            if is_vector or named_apart or _NO_LINEAR_MAP.search(own_name):
-                rest.add(param)
+            is_named = any(fnmatchcase(name, glob) for glob in adamw)
+            # In these containers a parameter's own name is a mere key, so the container's counts.
+            is_listed = isinstance(module, nn.ParameterDict | nn.ParameterList)
+            own_name = "_".join(name.lower().split(".")[-2 if is_listed else -1 :])
+            if is_vector or is_named or _NO_LINEAR_MAP.search(own_name):
+                for_adamw.add(param)
             for glob, count in split.items():
                 if fnmatchcase(name, glob):
                     pieces[param] = count
 
     hidden: dict[tuple[str, int], list[Tensor]] = {}
     for param in model.parameters():
-        if param not in rest:
+        if param not in for_adamw:
             axes = "flatten" if param.ndim == 2 or param in flattened else "batch"
             hidden.setdefault((axes, pieces.get(param, 1)), []).append(param)
     common = {"rule": "muon", "adjust_lr_fn": "match_rms_adamw"}
@@ -87,5 +104,6 @@ def muon_groups(
         {"params": params, **common, "extra_axes": axes} | ({"split": count} if count != 1 else {})
         for (axes, count), params in hidden.items()
     ]
-    others = [param for param in model.parameters() if param in rest]
-    return groups + [{"params": others, "rule": "adamw"}] * bool(others)
+    if others := [param for param in model.parameters() if param in for_adamw]:
+        groups.append({"params": others, "rule": "adamw"})
+    return groups
