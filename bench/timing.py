@@ -58,7 +58,7 @@ def check(entrants, tolerance, watched=0):
 
 
 def plan_of(optimizer):
-    return optimizer._stepper.plan
+    return optimizer._engine.plan
 
 
 def assert_backend(optimizer, backend=DEVICE):

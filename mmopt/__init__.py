@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from . import optim
-from .backend.choice import backends
+from .engine.choice import backends
 from .optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
 from .optim.classes import (
     ASGD,

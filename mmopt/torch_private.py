@@ -3,6 +3,15 @@
 Each is looked up only when it is needed, so a rename in torch cannot break `import mmopt`.
 """
 
+from typing import Any
+
+from torch import Tensor
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """A DTensor's part on this rank. `to_local()` takes longer than the rest of a small step."""
+    return tensor._local_tensor
+
 
 def is_fsdp1_shard(param: object) -> bool:
     """Whether FSDP1 has flattened it. Its norm or its shape would be wrong without a word."""

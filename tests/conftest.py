@@ -77,14 +77,14 @@ def pytest_runtest_setup(item):
 
 def pretend_to_be_a_gpu(monkeypatch):
     """Sends each step's arguments to a copy, and keeps the torch backend from reading values."""
-    from mmopt.backend import workspace
+    from mmopt.plan import workspace
 
     monkeypatch.setattr(workspace, "is_host", lambda device: False)
 
 
 @pytest.fixture
 def target(request, monkeypatch):
-    from mmopt.backend import choice, native
+    from mmopt.engine import choice, native
     from mmopt.plan import guard
 
     name = request.param

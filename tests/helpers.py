@@ -85,7 +85,7 @@ def check_one_step(optimizer):
 
 
 def backends_used(optimizer):
-    return optimizer._stepper.plan.backends()
+    return optimizer._engine.plan.backends()
 
 
 def through_disk(value):

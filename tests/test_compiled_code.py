@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, run_python
 
-from mmopt.backend import native
-from mmopt.backend.kernels import span_of
+from mmopt.engine import native
+from mmopt.engine.kernels import span_of
 from mmopt.plan.layout import Variant
 from mmopt.rules.compiled import COMPILED
 from mmopt.rules.tuned import TUNED

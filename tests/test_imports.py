@@ -6,7 +6,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "mmopt"
-LAYERS = ["rules", "plan", "codegen", "backend", "step", "optim", "stack", "population", "cli"]
+LAYERS = ["rules", "plan", "codegen", "fallback", "engine", "optim", "stack", "population", "cli"]
 
 
 def imports():
@@ -29,7 +29,7 @@ def imports():
 
 def test_there_is_no_cycle():
     order = list(TopologicalSorter(imports()).static_order())
-    assert order.index("mmopt.plan.plan") < order.index("mmopt.step.stepper")
+    assert order.index("mmopt.plan.plan") < order.index("mmopt.engine.engine")
 
 
 def test_no_package_imports_from_one_above_it():

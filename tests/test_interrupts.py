@@ -13,8 +13,8 @@ from reference import assert_same
 from signals import signal_at
 
 import mmopt
-from mmopt.step.interrupts import Uninterrupted
-from mmopt.step.program import Program
+from mmopt.engine.launch_list import LaunchList
+from mmopt.engine.signals import deferred_signals
 
 COUPLED = {"clip_grad_norm": 1.0, "sync_frequency": 1}
 KINDS = {
@@ -106,7 +106,7 @@ def test_a_handler_saves_a_whole_step_or_none(target, kind):
 
 def test_no_signal_is_lost_after_an_interrupt_between_handlers():
     def block():
-        with Uninterrupted():
+        with deferred_signals():
             pass
 
     heard = []
@@ -140,7 +140,7 @@ def test_what_kernels_use_stays_alive_while_they_run(target, monkeypatch):
     optimizer = run("one model", target, 1)
     param, alive = params_of(optimizer)[0], []
     used = [weakref.ref(tensor) for tensor in (param.grad, *optimizer.state[param].values())]
-    run_program = Program.run
+    run_program = LaunchList.run
 
     def drop_all_first(*arguments):
         if target.backend == "cpu":  # torch's operators hold what they use
@@ -149,7 +149,7 @@ def test_what_kernels_use_stays_alive_while_they_run(target, monkeypatch):
         run_program(*arguments)
         alive.extend(tensor() is not None for tensor in used)
 
-    monkeypatch.setattr(Program, "run", drop_all_first)
+    monkeypatch.setattr(LaunchList, "run", drop_all_first)
     optimizer.step()
     assert alive == [True] * 4
     optimizer.zero_grad()

@@ -118,7 +118,7 @@ def test_a_long_run_keeps_its_plan_and_its_memory(steps):
         for _ in range(count):
             optimizer.step()
             optimizer.log_metrics({"a": torch.ones(()), "b": 1.0})
-        return tracemalloc.get_traced_memory()[0], optimizer._stepper.plan
+        return tracemalloc.get_traced_memory()[0], optimizer._engine.plan
 
     tracemalloc.start()
     try:

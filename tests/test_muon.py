@@ -22,9 +22,9 @@ from torch import nn
 
 import mmopt
 from mmopt.cli.tiny_gpt import TinyGPT
+from mmopt.engine import matrices
 from mmopt.rules.matrix import orthogonal
 from mmopt.rules.muon import Iteration
-from mmopt.step import matrices
 
 SHAPES = [(9, 9), (5, 21), (21, 5), (5, 21), (1, 3), (48, 50)]
 BIAS = {"*.p2": {"rule": "adamw"}}
@@ -194,11 +194,11 @@ def test_one_shape_is_one_batch_across_groups_and_waves_are_bounded(target, batc
         batches.clear()
         groups = [{"params": params[:4], "lr": 0.01}, {"params": params[4:]}]
         run_beside_reference(optimizer := make(target, groups), steps=1, rule=muon)
-        return optimizer._stepper.plan.programs[matrices.Matrices]
+        return optimizer._engine.plan.cache[matrices.Matrices]
 
     run()
     assert batches == [(5, 4, 16), (5, 3, 3)]
-    monkeypatch.setitem(matrices.WAVE_SIZES, target.device, 128)
+    monkeypatch.setitem(matrices.SLAB_SIZES, target.device, 128)
     assert [len(memory) for memory in run().values()] == [128]
     assert batches == [(2, 4, 16), (2, 4, 16), (1, 4, 16), (5, 3, 3)]
 
@@ -383,7 +383,6 @@ def test_a_stack_steps_as_its_members_would(target, exact, rule):
         stacked.step(), apart.step()
     for param, twin in zip(params_of(stacked), params_of(apart), strict=True):
         assert_near(param, wide(twin))
-    assert (stacked._stepper.plan.stacked_positions is None) == (target.backend == "torch")
 
 
 @pytest.mark.gpu

@@ -97,7 +97,7 @@ FAULTS = {
         "test_a_huge_finite_gradient_is_clipped",
     ),
     "torch noise that repeats": (
-        "mmopt/backend/torch/rounding.py",
+        "mmopt/fallback/rounding.py",
         "scramble((bits * ",
         "scramble((0 * ",
         "test_noise_is_fresh_in_each_round",

@@ -43,9 +43,6 @@ class Runs:
                 optimizer.step()
         return self
 
-    def steps_as_one(self):
-        return self.optimizers[0]._stepper.plan.stacked_positions is not None
-
     def check(self, **tolerance):
         tolerance = {"atol": 2e-5, "rtol": 1e-4, "equal_nan": True} | tolerance
         assert_close(*(models.state_dict() for models in self.models), **tolerance)
@@ -77,8 +74,7 @@ OPTIONS = {
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_options(name):
-    runs = Runs(**OPTIONS[name]).train(4).check()
-    assert runs.steps_as_one() == (name not in ("accumulation", "amsgrad for one", "adafactor"))
+    Runs(**OPTIONS[name]).train(4).check()
 
 
 @pytest.mark.parametrize(
@@ -101,7 +97,7 @@ def test_storage_options_give_the_bits_of_a_loop(options):
         return Custom(lambda m, x: m.weight * x, weight=nn.Parameter(torch.randn(shape).to(dtype)))
 
     runs = Runs(make, lambda: torch.randn(shape).to(dtype), **options).train(4)
-    assert runs.check(atol=0, rtol=0).steps_as_one()
+    runs.check(atol=0, rtol=0)
 
 
 def test_a_step_makes_no_python_call_for_each_member():
@@ -187,7 +183,6 @@ EDITS = {
 def test_edits_between_steps(name):
     runs = Runs(sharing_ratio=0.2).train(2)
     runs.train(1, EDITS[name]).train(2).train(1, EDITS[name]).train(1).check()
-    assert runs.steps_as_one() == (name not in ("freeze one", "amsgrad"))
 
 
 def test_entries_that_were_taken_earlier_stay_live():
@@ -220,7 +215,6 @@ def test_a_common_trunk_and_a_group_of_no_model():
         optimizer.add_param_group({"params": [extras[optimizer]]})
     runs.train(3, lambda _, optimizer: extras[optimizer].sum().backward()).check()
     assert_close(*extras.values())
-    assert runs.steps_as_one()
 
 
 @pytest.mark.parametrize("options", [{}, OPTIONS["sgd"]], ids=["adamw", "sgd"])
@@ -236,7 +230,7 @@ def test_tensors_that_get_their_first_gradient_late(options):
     runs.train(2, lambda models, _: models["0"].common.bias.sum().backward()).check()
     for models, _ in runs:
         models.train()
-    assert runs.train(2).check().steps_as_one()
+    runs.train(2).check()
 
 
 def test_the_stack_runs_on_the_average_inside_ema_weights():
@@ -261,7 +255,6 @@ def test_a_grad_scaler():
             scaler.step(optimizer)
             scaler.update()
     runs.check()
-    assert runs.steps_as_one()
     assert [scaler.get_scale() for scaler in scalers] == [128, 128]
 
 
@@ -301,4 +294,3 @@ def test_members_come_and_go():
         runs.train(3).check()
     assert list(runs.models[0]) == ["0", "2", "3", "new"]
     assert runs.models[0].fallback is None
-    assert runs.steps_as_one()

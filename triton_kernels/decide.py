@@ -26,15 +26,18 @@ def _inputs(launch: tl.tensor, model: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _report(
-    launch: tl.tensor, model: tl.tensor, live: tl.tensor, faults: tl.tensor, streak: tl.tensor
+    launch: tl.tensor, model: tl.tensor, live: tl.tensor, faults: tl.tensor, skips: tl.tensor
 ) -> None:
-    """The status lies in host memory, so it is written only when there is news."""
+    """The status lies in host memory, so it is written only when it changes."""
     row = doubles(launch, col.LAUNCH.MODELS) + model * col.MODEL.WIDTH
     status, first = doubles(launch, col.LAUNCH.STATUS) + model * 0, live & (model == 0)
-    new_faults, new_streak = tl.load(row + col.MODEL.FAULTS), tl.load(row + col.MODEL.STREAK)
+    new_faults, new_skips = (
+        tl.load(row + col.MODEL.FAULTS),
+        tl.load(row + col.MODEL.CONSECUTIVE_SKIPS),
+    )
     tl.store(status + col.STATUS.WIDTH + model, new_faults, live & (new_faults != faults))
     tl.store(status + col.STATUS.FAULTS, 1.0, live & (new_faults != faults))
-    tl.store(status + col.STATUS.STREAK, new_streak, first & (new_streak != streak))
+    tl.store(status + col.STATUS.CONSECUTIVE_SKIPS, new_skips, first & (new_skips != skips))
     tl.store(
         status + col.STATUS.OUT_OF_STEP, 1.0, first & (tl.load(row + col.MODEL.OUT_OF_STEP) != 0)
     )
@@ -78,10 +81,10 @@ def decide_kernel(
             live = first + lanes < models
             model = tl.where(live, first + lanes, 0)
             inputs = _inputs(launch, model)
-            faults, streak = (
+            faults, skips = (
                 tl.load(inputs[2] + col.MODEL.FAULTS),
-                tl.load(inputs[2] + col.MODEL.STREAK),
+                tl.load(inputs[2] + col.MODEL.CONSECUTIVE_SKIPS),
             )
             DECIDE(inputs, totals, live)
-            _report(launch, model, live, faults, streak)
+            _report(launch, model, live, faults, skips)
             first += MODELS_AT_A_TIME

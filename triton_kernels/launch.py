@@ -10,10 +10,10 @@ import numpy
 import torch
 import triton
 
-from mmopt.backend.kernels import LINE, Context
 from mmopt.codegen.cpp import digest
 from mmopt.codegen.traits import traits_of
 from mmopt.codegen.triton import policy_source, rule_source
+from mmopt.engine.kernels import LINE, Context
 from mmopt.plan.layout import BLOCK, TILE, Role, Variant, task_words
 from mmopt.plan.tensors import FORMATS
 from mmopt.rules.definition import Rule
@@ -61,8 +61,8 @@ def _bits(formats: Iterable[int]) -> int:
 
 
 def _spec(rule: Rule, fields: dict[str, int], context: Context) -> Spec:
-    traits, roles, homes = traits_of(rule), fields["roles"], context.homes
-    storages = [home.storage for home in homes]
+    traits, roles, classes = traits_of(rule), fields["roles"], context.classes
+    storages = [each.storage for each in classes]
     params, every = _bits(FORMATS[s.dtype] for s in storages), _bits(FORMATS.values())
     grads = every if context.mixed_grads else params
     members, span = fields["bucket_size"], fields["span"]
@@ -76,7 +76,7 @@ def _spec(rule: Rule, fields: dict[str, int], context: Context) -> Spec:
     grain = BLOCK if any(storage.coded for storage in storages) else _LANES
     line = LINE // min(storage.dtype.itemsize for storage in storages) if storages else 0
     slots = tuple(
-        _bits(h.storage.slot_format(slot) for h in homes if h.rule is not rule or h.slots[index])
+        _bits(h.storage.slot_format(slot) for h in classes if h.rule is not rule or h.slots[index])
         for index, slot in enumerate(rule.slots)
     )
     return Spec(

@@ -22,7 +22,7 @@ MMOPT_INLINE void add_policy_terms(const Launch& launch, int64_t model, double* 
   for (int i = 0; i < policy::kTotals; ++i) totals[i] += terms[i];
 }
 
-// The status lies in host memory, so it is written only when there is news.
+// The status lies in host memory, so it is written only when it changes.
 MMOPT_INLINE void decide(const Launch& launch, int64_t model) {
   const policy::Inputs inputs = policy_inputs(launch, model);
   ModelRow& row = global<ModelRow>(launch.models)[model];
@@ -32,7 +32,9 @@ MMOPT_INLINE void decide(const Launch& launch, int64_t model) {
     reinterpret_cast<double*>(&status + 1)[model] = row.faults;
     status.faults = 1;
   }
-  if (model == 0 && row.streak != inputs.model.streak) status.streak = row.streak;
+  if (model == 0 && row.consecutive_skips != inputs.model.consecutive_skips) {
+    status.consecutive_skips = row.consecutive_skips;
+  }
   if (model == 0 && row.out_of_step) status.out_of_step = 1;
 }
 

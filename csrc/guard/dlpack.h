@@ -28,16 +28,18 @@ struct Tensor {
     return count;
   }
 
-  // Whether its elements fill one run of memory, in any order.
-  bool is_dense() const {
-    const int64_t count = numel();
-    for (int64_t filled = 1; filled < count;) {
-      int axis = 0;
-      while (axis < ndim && (shape[axis] == 1 || strides[axis] != filled)) ++axis;
-      if (axis == ndim) return false;
-      filled *= shape[axis];
-    }
-    return true;
+  // How many elements of its storage lie between its first and its last, with both.
+  int64_t reach() const {
+    int64_t count = 1;
+    for (int axis = 0; axis < ndim; ++axis) count += (shape[axis] - 1) * strides[axis];
+    return count;
+  }
+
+  Tensor row(int64_t index) const {
+    Tensor view = *this;
+    view.byte_offset += index * strides[0] * bits / 8;
+    --view.ndim, ++view.shape, ++view.strides;
+    return view;
   }
 
   // With `same_order`, equal indices must have equal offsets too.

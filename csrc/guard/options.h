@@ -1,8 +1,9 @@
-// Reads the options of parameter groups.
+// Reads plain numbers from an option set. mmopt/plan/options.py does all else, and raises.
 #pragma once
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <vector>
@@ -14,21 +15,23 @@ namespace mmopt {
 
 class OptionReader {
  public:
-  OptionReader(py::handle module, py::handle options, py::handle switches)
-      : read_option_(module.attr("read_option")),
-        switch_print_(module.attr("switch_print")),
-        switches_(switches.cast<std::vector<py::object>>()) {
-    for (const py::handle option : options) {
-      options_.push_back(
-          {borrowed(option), option.attr("key"), option.attr("item").cast<Py_ssize_t>(),
-           option.attr("missing").cast<std::optional<double>>(), option.attr("choice").is_none()});
+  explicit OptionReader(py::handle reader)
+      : module_(py::module_::import("mmopt.plan.options")),
+        switches_(reader.attr("switches").cast<std::vector<py::object>>()) {
+    for (const py::handle spec : reader.attr("numbers")) {
+      const py::object option = spec.attr("option"), bounds = spec.attr("bounds");
+      numbers_.push_back({borrowed(spec), option.attr("key"), option.attr("item").cast<int>(),
+                          option.attr("missing").cast<std::optional<double>>(),
+                          option.attr("choice").is_none(), bounds.attr("integer").cast<bool>(),
+                          bounds.attr("low").cast<double>(), bounds.attr("high").cast<double>(),
+                          bounds.attr("excludes").cast<std::vector<double>>()});
     }
   }
 
   // A number counts by whether it is zero, so that a scheduled momentum keeps the plan.
-  void add_switches(py::handle group, Fingerprint& print) const {
+  void add_switches(py::handle options, Fingerprint& print) const {
     for (const py::object& key : switches_) {
-      PyObject* value = PyDict_GetItem(group.ptr(), key.ptr());
+      PyObject* value = PyDict_GetItem(options.ptr(), key.ptr());
       if (!value || value == Py_None) {
         print.add(-1);
       } else if (PyFloat_Check(value) || PyLong_Check(value)) {
@@ -37,23 +40,21 @@ class OptionReader {
         print.add(py::hash(value));
       } else if (PyTuple_Check(value) || PyList_Check(value)) {
         print.add(2 + PySequence_Fast_GET_SIZE(value));
-      } else if (!Py_TYPE(value)->tp_as_number) {
-        print.add(reinterpret_cast<int64_t>(value));  // a dtype
       } else {
-        print.add(switch_print_(py::handle(value)).cast<int64_t>());
+        print.add(module_.attr("switch_value")(py::handle(value)).cast<int64_t>());
       }
     }
   }
 
   // Fills `numbers` from `first` on, and returns where it ends.
-  int64_t read(py::handle group, Number* numbers, int64_t first, py::list& on_device) const {
-    for (const Option& option : options_) {
-      std::optional<double> value = read_plain(group, option);
+  int64_t read(py::handle options, Number* numbers, int64_t first, py::list& on_device) const {
+    for (const NumberSpec& spec : numbers_) {
+      std::optional<double> value = read_plain(options, spec);
       if (!value) {
-        const py::object result = read_option_(group, option.spec);
+        const py::object result = module_.attr("read_number")(options, spec.original);
         const bool is_number = PyFloat_Check(result.ptr());
         if (!is_number) on_device.append(py::make_tuple(first, result));
-        value = is_number ? PyFloat_AS_DOUBLE(result.ptr()) : 1;  // a rate that may not be 0
+        value = is_number ? PyFloat_AS_DOUBLE(result.ptr()) : 1;  // It may be a rate, and not 0.
       }
       numbers[first++] = {*value, 0};
     }
@@ -61,33 +62,39 @@ class OptionReader {
   }
 
  private:
-  struct Option {
-    py::object spec, key;
-    Py_ssize_t item;
+  struct NumberSpec {
+    py::object original, key;
+    int item;
     std::optional<double> missing;
-    bool is_number;
+    bool is_number, integer;
+    double low, high;
+    std::vector<double> excludes;
+
+    bool allows(double x) const {
+      return low <= x && x <= high && !std::count(excludes.begin(), excludes.end(), x) &&
+             (!integer || x == std::floor(x));
+    }
   };
 
-  // All else, errors included, is left to Python.
-  static std::optional<double> read_plain(py::handle group, const Option& option) {
-    if (option.key.is_none()) return option.missing;
-    if (!option.is_number) return {};
-    PyObject* value = PyDict_GetItem(group.ptr(), option.key.ptr());
-    if (!value || value == Py_None) return option.missing;
-    if (option.item >= 0) {
+  static std::optional<double> read_plain(py::handle options, const NumberSpec& spec) {
+    if (spec.key.is_none()) return spec.missing;
+    if (!spec.is_number) return {};
+    PyObject* value = PyDict_GetItem(options.ptr(), spec.key.ptr());
+    if (!value || value == Py_None) return spec.missing;
+    if (spec.item >= 0) {
       if (!PyTuple_Check(value) && !PyList_Check(value)) return {};
-      if (option.item >= PySequence_Fast_GET_SIZE(value)) return option.missing;
-      value = PySequence_Fast_GET_ITEM(value, option.item);
+      if (spec.item >= PySequence_Fast_GET_SIZE(value)) return spec.missing;
+      value = PySequence_Fast_GET_ITEM(value, spec.item);
     }
-    if (PyBool_Check(value)) return value == Py_True;
-    if (PyLong_Check(value)) return py::handle(value).cast<double>();
-    if (!PyFloat_Check(value) || std::isnan(PyFloat_AS_DOUBLE(value))) return {};
-    return PyFloat_AS_DOUBLE(value);
+    if (!PyFloat_Check(value) && !PyLong_Check(value)) return {};
+    const double number = PyBool_Check(value) ? value == Py_True : PyFloat_AsDouble(value);
+    if (number == -1 && PyErr_Occurred()) throw py::error_already_set();
+    return spec.allows(number) ? std::optional(number) : std::nullopt;
   }
 
-  const py::object read_option_, switch_print_;
+  const py::object module_;
   const std::vector<py::object> switches_;
-  std::vector<Option> options_;
+  std::vector<NumberSpec> numbers_;
 };
 
 }  // namespace mmopt

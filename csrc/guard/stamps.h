@@ -2,9 +2,7 @@
 // same in Python. Nothing here touches a reference count, which is most of what Python would cost.
 #pragma once
 
-#include <optional>
-
-#include "guard/glance.h"
+#include "guard/tensors.h"
 
 namespace mmopt {
 
@@ -50,15 +48,11 @@ inline int64_t stamp_writes(const py::tuple& containers) {
   return print.nonzero();
 }
 
-inline int64_t stamp_addresses(const Glancer& glancer, const py::tuple& tensors) {
+inline int64_t stamp_addresses(const py::tuple& tensors) {
   static const dlpack::ExchangeApi* api =
       py::capsule(py::module_::import("torch").attr("Tensor").attr("__dlpack_c_exchange_api__"));
   Fingerprint print;
   for (const py::handle tensor : tensors) {
-    if (glancer.works()) {
-      glancer.add_place(tensor, print);
-      continue;
-    }
     dlpack::Tensor layout;
     const bool is_plain = api->describe(tensor.ptr(), &layout) == 0;
     if (!is_plain) PyErr_Clear();
@@ -69,11 +63,7 @@ inline int64_t stamp_addresses(const Glancer& glancer, const py::tuple& tensors)
 
 inline void bind_stamps(py::module_& module) {
   module.def("stamp_contents", stamp_contents);
-  module.def("stamp_addresses",
-             [glancer = std::optional<Glancer>()](const py::tuple& tensors) mutable {
-               if (!glancer) glancer = Glancer(py::module_::import("mmopt.plan.records"));
-               return stamp_addresses(*glancer, tensors);
-             });
+  module.def("stamp_addresses", stamp_addresses);
   module.def("stamp_writes", stamp_writes);
 }
 

@@ -14,23 +14,20 @@ class Trail {
  public:
   void rewind() { position_ = 0; }
 
-  void pass(const void* object, const void* body, const void* storage) {
+  void pass(const void* object, const void* body) {
     if (position_ + kAhead >= stops_.size()) stops_.resize(position_ + kAhead + 1);
     const Stop& ahead = stops_[position_ + kAhead];
     __builtin_prefetch(reinterpret_cast<const void*>(ahead.object));
-    __builtin_prefetch(ahead.storage);
     for (const int offset : {-64, 0, 64, 112}) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead.body + offset));
     }
-    stops_[position_++] = {reinterpret_cast<uintptr_t>(object), reinterpret_cast<uintptr_t>(body),
-                           storage};
+    stops_[position_++] = {reinterpret_cast<uintptr_t>(object), reinterpret_cast<uintptr_t>(body)};
   }
 
  private:
   static constexpr size_t kAhead = 10;
   struct Stop {
     uintptr_t object, body;
-    const void* storage;
   };
   std::vector<Stop> stops_;
   size_t position_ = 0;

@@ -7,7 +7,7 @@ import torch
 
 import mmopt
 
-from ..backend import choice, native
+from ..engine import choice, native
 
 
 def _version(package: str) -> str:

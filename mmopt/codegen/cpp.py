@@ -38,20 +38,18 @@ _ELEMENT = _COMMON | {
 _ROWS: dict[type[IntEnum], str] = {
     **dict.fromkeys((layout.Header, layout.ModelArgs, layout.ModelRow, layout.Status), "double"),
     **dict.fromkeys((layout.TensorRow, layout.Launch, layout.MemberRow, layout.TaskRow), "int64_t"),
-    layout.SourceRow: "int64_t",
     layout.TileRow: "int32_t",
     layout.Factors: "float",
 }
 _CONSTANTS = (
     *(layout.Scaling, layout.Rates, layout.Format, layout.Variant, layout.NoGrad, layout.Role),
     *(layout.Phase, layout.TensorFlags, layout.Noise, layout.Codes),
-    *(layout.Wants, layout.Size, layout.Seen),
+    *(layout.Need, layout.Size, layout.Unplaced),
 )
 _NUMBERS = (
     "TILE",
     "CHUNK",
     "BLOCK",
-    "LEAST_CODED",
     "SAMPLES",
     "FORMAT_SHIFT",
     "POOL_LIMIT",

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..backend.choice import check_backend
+from ..engine import Engine
+from ..engine.choice import check_backend
 from ..plan.layout import ModelRow
 from ..plan.problems import label_in
 from ..plan.storage import AVERAGE, STORAGE_DEFAULTS
@@ -17,8 +18,6 @@ from ..plan.structure import Structure
 from ..plan.tensors import is_sharded, parameters_of
 from ..rules.adam import adam, adamw
 from ..rules.definition import Group, Rule
-from ..step.ledger import Ledger
-from ..step.stepper import Stepper
 from . import average, checkpoint, group_rules, shards
 from .checkpoint import CLIP_KEY, HOLDERS_KEY, SKIPPED_KEY
 from .options import (
@@ -60,7 +59,9 @@ class FusedOptimizer(Optimizer):
     ) -> None:
         check_backend(backend, self.rule)
         self.clip_grad_norm, self.backend = clip_grad_norm, backend
-        self._stepper = Stepper(backend, Ledger(self._model_names()))
+        self._engine = Engine(backend, self._model_names())
+        self._shown = [False]
+        """Whether the model holds its average. Fabric's wrapper would take a plain attribute."""
         self._held: set[int] | None = set()
         self._check_group(defaults)
         super().__init__(params, defaults)
@@ -98,7 +99,7 @@ class FusedOptimizer(Optimizer):
 
         Reading it waits for the GPU.
         """
-        return self._stepper.ledger.counts(ModelRow.SKIPPED)[""]
+        return self._engine.counters.counts(ModelRow.SKIPPED)[""]
 
     def _model_names(self) -> list[str]:
         """Of the sets of tensors that are clipped together."""
@@ -108,7 +109,7 @@ class FusedOptimizer(Optimizer):
         return ""
 
     def _structure(self) -> Structure:
-        return Structure(list(map(self.rule_of, self.param_groups)))
+        return Structure(self.rule_of)
 
     def _update(self) -> None:
         raise NotImplementedError
@@ -117,7 +118,7 @@ class FusedOptimizer(Optimizer):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. `closure`, if given, runs first, and its result is returned."""
-        if self._stepper.shows_average:
+        if self._shown[0]:
             self._refuse_inside_ema_weights("step()")
         if self._wrapper is not None:
             self._refuse_partial_sums()
@@ -135,13 +136,16 @@ class FusedOptimizer(Optimizer):
         """Within this block the model holds the average that `ema_decay` keeps. Afterwards it has
         its own bits again. Buffers are left as they are."""
         self._refuse_partial_weights()
-        stepper = self._stepper
-        is_nested, stepper.shows_average = stepper.shows_average, True
+        is_nested, self._shown[0] = self._shown[0], True
         try:
             with average.swapped_in(self.param_groups, self.state):
                 yield
         finally:
-            stepper.shows_average = is_nested
+            self._shown[0] = is_nested
+
+    def release_graphs(self) -> None:
+        """Frees what CUDA graphs that captured a step point at. They must not be replayed again."""
+        self._engine.release_graphs()
 
     def _refuse_partial_weights(self) -> None:
         if wrapper := self._wrapper or shards.find_wrapper(self.param_groups):
@@ -151,7 +155,7 @@ class FusedOptimizer(Optimizer):
             )
 
     def _refuse_inside_ema_weights(self, call: str) -> None:
-        if self._stepper.shows_average:
+        if self._shown[0]:
             raise RuntimeError(
                 f"inside ema_weights() the model holds its average: call {call} after the block"
             )
@@ -230,7 +234,7 @@ class FusedOptimizer(Optimizer):
         for position, param in enumerate(parameters_of(self.param_groups)):
             keys.setdefault(id(param), position)
         state = {keys[id(k)] if isinstance(k, Tensor) else k: v for k, v in self.state.items()}
-        groups, skipped = [], self._stepper.ledger.counts(ModelRow.SKIPPED)
+        groups, skipped = [], self._engine.counters.counts(ModelRow.SKIPPED)
         reshards = shards.is_called_by_dcp()
         for number, live in enumerate(self.param_groups):
             live.update(self._clip_entry() | {SKIPPED_KEY: skipped[self._model_of(live)]})
@@ -326,9 +330,9 @@ class FusedOptimizer(Optimizer):
         except BaseException:
             self._refill(old_groups, old_state)
             raise
-        self._stepper.ledger.restore(skipped)
+        self._engine.counters.restore(skipped)
         if any(group.get("ema_decay") is not None for group in self.param_groups):
-            self._stepper.forget_plan()  # it left out frozen tensors, which may now have an average
+            self._engine.forget_plan()  # it left out frozen tensors, which may now have an average
         self._wrapper = _UNKNOWN
 
     def _staged_group(self, live: Group, saved: Group) -> dict[str, Any]:
@@ -373,4 +377,4 @@ class FusedOptimizer(Optimizer):
             key: value
             for key, value in vars(self).items()
             if key != "step" and not key.startswith("_optimizer_")
-        }
+        } | {"_shown": [False]}

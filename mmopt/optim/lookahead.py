@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..backend.choice import check_backend
-from ..backend.workspace import is_capturing
+from ..engine import Action, Engine, StepConfig, StepInputs
+from ..engine.choice import check_backend
+from ..engine.signals import deferred_signals
 from ..plan.layout import ModelRow
 from ..plan.problems import label_of
 from ..plan.storage import (
@@ -23,12 +24,10 @@ from ..plan.storage import (
 )
 from ..plan.structure import Structure
 from ..plan.tensors import Groups, State, parameters_of
+from ..plan.workspace import is_capturing
 from ..rules.definition import Group
 from ..rules.stages import pull_back
 from ..rules.trace import Option
-from ..step.interrupts import Uninterrupted
-from ..step.request import Action, Request
-from ..step.stepper import Stepper, Subject
 from . import checkpoint, shards
 from .base import FusedOptimizer
 from .checkpoint import CLIP_KEY
@@ -96,7 +95,7 @@ class Lookahead(Optimizer):
         self.state = defaultdict(dict)
         for group in self.param_groups:
             group.update(self._settings(), counter=0, lookahead_steps=0)
-        self._stepper = Stepper(backend)
+        self._engine = Engine(backend)
         self.__setstate__({})  # makes the hook tables, as Optimizer.__init__ would
 
     __getstate__ = FusedOptimizer.__getstate__  # type: ignore[assignment]
@@ -165,10 +164,10 @@ class Lookahead(Optimizer):
             def interruptible() -> Any:
                 held.close()
                 loss = closure()  # type: ignore[misc]
-                held.enter_context(Uninterrupted())
+                held.enter_context(deferred_signals())
                 return loss
 
-            held.enter_context(Uninterrupted())
+            held.enter_context(deferred_signals())
             return self._both_steps(closure and interruptible)
 
     def _both_steps(self, closure: Callable[[], Any] | None) -> Any:
@@ -177,7 +176,7 @@ class Lookahead(Optimizer):
         fused = inner if isinstance(inner, FusedOptimizer) else None
         averages = fused is not None and all(due)
         if any(due):
-            self._stepper.prepare(*self._slow_step(averages))  # raises before the fast step writes
+            self._engine.prepare(*self._slow_step(averages))  # raises before the fast step writes
             self._hand_over(self.state, self.fast_state)
         try:
             vars(inner).update({"_averages": False} if averages else {})
@@ -187,11 +186,11 @@ class Lookahead(Optimizer):
         if getattr(inner, "current_accumulation_step", 0):
             return loss
         if any(due):
-            ready = self._stepper.prepare(*self._slow_step(averages))
+            ready = self._engine.prepare(*self._slow_step(averages))
             if fused is not None:
-                active = fused._stepper.ledger.models[:, ModelRow.ACTIVE]
-                self._stepper.ledger.models[:, ModelRow.HELD].copy_(1 - active)
-            self._stepper.launch(ready)
+                active = fused._engine.counters.models[:, ModelRow.ACTIVE]
+                self._engine.counters.models[:, ModelRow.HELD].copy_(1 - active)
+            self._engine.launch(ready)
             self._hand_over(self.state, self.fast_state)
         for group in groups:
             group["counter"] = (group.get("counter", 0) + 1) % self.k
@@ -218,22 +217,20 @@ class Lookahead(Optimizer):
             self._storage | group | {"lookahead_alpha": self.alpha} for group in self.param_groups
         ]
 
-    def _slow_step(self, averages: bool) -> tuple[Subject, Request]:
+    def _slow_step(self, averages: bool) -> tuple[StepInputs, StepConfig]:
         self._hand_over(self.fast_state, self.state)
         groups = [g | {"params": []} if g.get("counter") else g for g in self._slow_groups()]
         inner, steps = self.optimizer, groups[0].get("lookahead_steps", 0)
         names = inner._model_names() if isinstance(inner, FusedOptimizer) else [""]
 
         def structure() -> Structure:
-            numbers = {name: number for number, name in enumerate(names)}
             model_of = getattr(inner, "_model_of", lambda group: "")
-            models = [numbers[model_of(group)] for group in groups]
             return Structure(
-                [pull_back] * len(groups), names, models, slow_alpha=Option("lookahead_alpha")
+                lambda group: pull_back, names, model_of, slow_alpha=Option("lookahead_alpha")
             )
 
-        request = Request(Action.PULL_BACK, [None] * len(names), averages=averages, salt=steps)
-        return Subject(groups, self.state, structure), request
+        request = StepConfig(Action.PULL_BACK, [None] * len(names), averages=averages, salt=steps)
+        return StepInputs.of(groups, self.state, structure), request
 
     def _hand_over(self, source: State, target: State) -> None:
         """This wrapper keeps none between steps, or it would bring back one that was dropped."""

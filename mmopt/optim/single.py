@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from ..engine import Action, StepConfig, StepInputs
 from ..plan.storage import STORAGE_DEFAULTS
 from ..rules.definition import Rule
 from ..rules.trace import trace
-from ..step.request import Action, Request
-from ..step.stepper import Subject
 from . import average, shards
 from .base import FusedOptimizer
 from .options import PER_OPTIMIZER, plain_options
@@ -106,14 +105,14 @@ class RuleOptimizer(FusedOptimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm, before clipping; None without `clip_grad_norm`."""
-        if self.clip_grad_norm is None or self._stepper.plan is None:
+        if self.clip_grad_norm is None or self._engine.plan is None:
             return None
-        return self._stepper.ledger.norms()[0]
+        return self._engine.counters.norms()[0]
 
     def _update(self) -> None:
-        request = Request(Action.UPDATE, (self._max_norm,), *self._scaling(), self._averages)
+        request = StepConfig(Action.UPDATE, (self._max_norm,), *self._scaling(), self._averages)
         had_state = bool(self.state)
-        self._stepper.run(Subject(self.param_groups, self.state, self._structure), request)
+        self._engine.step(StepInputs.of(self.param_groups, self.state, self._structure), request)
         # DCP has the state made by a step at a rate of 0, which is no part of the training.
         if not had_state and self.state and shards.is_called_by_dcp():
             average.start_afresh(self.state)

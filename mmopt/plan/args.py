@@ -25,14 +25,12 @@ class StepArgs:
         reals = self.words.view(np.float64)
         self.header = reals[: starts[1]]
         self.models = reals[starts[1] : starts[2]].reshape(models, len(ModelArgs))
+        self.numbers = reals[starts[2] : starts[3]].reshape(numbers, len(Number))
         self.values = reals[starts[2] + Number.VALUE : starts[3] : len(Number)]
         self.operands = self.words[starts[2] + Number.OPERAND : starts[3] : len(Number)]
         self.rows = self.words[starts[3] : words].reshape(positions, row_words)
         self._bytes, self._numbers_at = self.words.data.cast("B"), 8 * starts[2]
         self._per_model: object = None
-
-    def address(self, table: str) -> int:
-        return self.host.data_ptr() + 8 * self.offsets[table]
 
     def fill(
         self,
@@ -41,13 +39,15 @@ class StepArgs:
         found_inf: float,
         weights: Sequence[float],
         limits: Sequence[float | None],
+        paused: Sequence[bool],
     ) -> None:
         """Writes what the guard does not."""
         _HEADER.pack_into(self._bytes, 0, *header)
         _SCALING.pack_into(self._bytes, self._numbers_at, grad_scale, 0, found_inf, 0)
-        if (weights, limits) != self._per_model:
+        if (weights, limits, paused) != self._per_model:
             self.models[:, ModelArgs.WEIGHT] = weights
             self.models[:, ModelArgs.MAX_NORM] = [
                 -1 if limit is None else limit for limit in limits
             ]
-            self._per_model = weights, limits
+            self.models[:, ModelArgs.PAUSED] = paused or 0
+            self._per_model = weights, limits, paused

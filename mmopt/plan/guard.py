@@ -1,278 +1,206 @@
-"""Checks each tensor that a step will touch, and writes its addresses into the step's arguments.
+"""Compares the live tensors with the plan, and writes their addresses into the step's arguments.
 
-csrc/guard/guard.cpp does the same ten times faster. This version serves installs that had no
-compiler, and states the contract.
+csrc/guard/guard.cpp does this ten times faster. This version serves installs with no compiler: it
+compares a signature of each tensor with the last one, and leaves any change to the slow path.
 """
 
-import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from ..rules.trace import Option
-from . import tensors
-from .layout import (
-    BLOCK,
-    FORMAT_SHIFT,
-    LEAST_CODED,
-    Format,
-    ModelArgs,
-    NoGrad,
-    Number,
-    Rates,
-    Scaling,
-    Seen,
-    Size,
-    SourceRow,
-    TensorRow,
-    Wants,
-)
-from .options import read_option, switch_print
-from .storage import DLPACK_CODES, Entry
-from .tensors import FORMATS, Groups, State, is_plain, is_sharded, is_usable, local
+from .args import StepArgs
+from .layout import FORMAT_SHIFT, Format, ModelArgs, Need, NoGrad, Rates, TensorRow, Unplaced
+from .options import OptionReader, read_number, switch_value
+from .storage import Entry
+from .structure import Grads, StepInputs
+from .tensors import FORMATS, has_memory, is_plain_type, is_sharded, local, placement
+
+_GRAD, _WRITES_GRAD, _RULE = map(int, (Need.GRAD, Need.WRITES_GRAD, Need.RULE))
+_MOVES_IDLE = Need.SYNC | Need.SLOW
 
 
-class Findings(NamedTuple):
-    """A guard returns these as a plain tuple. Lists of numbers are of sources."""
+class Kind(NamedTuple):
+    """What the guard expects of a tensor that has a launch class."""
 
-    held: list[Any]
-    """What must stay alive while kernels run."""
-    written: list[Tensor]
-    unplaced: list[int]
+    fused: bool
+    entries: tuple[Entry, ...]
+
+
+class GuardSpec(NamedTuple):
+    args: StepArgs
+    option_starts: list[int]
+    """The first position of each option set."""
+    readers: list[OptionReader]
+    kinds: list[Kind]
+    kind_of: list[int]
+    visits: list[int]
+    """For each position: the `Need`s for which it is read even without a gradient."""
+
+
+class GuardResult(NamedTuple):
+    """The lists of numbers are positions. The step can run once they are all empty."""
+
+    suspects: list[int]
+    """These have changed, or look wrong, so the slow path must check them."""
     stateless: list[int]
-    """Sound, and with a gradient, but with no state at all."""
-    doubtful: list[int]
-    """For Python to check."""
+    """These are sound and have a gradient, but no state at all."""
     overlapping: list[int]
+    """These share memory that kernels would write."""
+    grads: Grads
+    state_tensors: list[Tensor]
+    """This keeps them alive while kernels run, whatever another thread does to the state."""
+    written: list[Tensor]
     on_device: list[tuple[int, Tensor]]
-    """Options that the host must not wait for, each after the index of its Number."""
-    seen: int
+    """The options that the host must not wait for, each after the index of its Number."""
+    mixed_grads: bool
+    """Whether some gradient has another format than its parameter."""
 
 
-_IN_STATE = Wants.RULE | Wants.MASTER | Wants.AVERAGE | Wants.SLOW
+def layout_of(tensor: Any) -> tuple[Any, ...] | None:
+    """None if it has no plain memory, as a sparse or lazy tensor has not."""
+    if not is_plain_type(type(tensor)):
+        shard = is_sharded(tensor) and layout_of(local(tensor))
+        return (*shard, placement(tensor)) if shard else None
+    try:
+        return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.layout
+    except RuntimeError:
+        return None
 
 
-class Terms(NamedTuple):
-    """What a guard is told once. The first five are the addresses of tables."""
-
-    numbers: int
-    model_args: int
-    rows: int
-    sources: int
-    row_list: int
-    row_words: int
-    model_count: int
-    source_count: int
-    sizes: Sequence[int]
-    """Of the groups."""
-    readers: Sequence[tuple[Sequence[Option], Sequence[str]]]
-    """A group's options, and the keys that decide which state entries it has."""
-    reader_of_group: Sequence[int]
+def describe(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a parameter's launch class depends on."""
+    return layout_of(tensor) or (type(tensor), tensor.dtype, tensor.device)
 
 
-def shape_print(tensor: Tensor) -> int:
-    mine = local(tensor)
-    if not is_plain(mine):
-        return hash((type(mine), mine.dtype, mine.device))
-    return hash((is_sharded(tensor), mine.dtype, mine.device, mine.shape, mine.stride()))
-
-
-def _table(address: int, scalar: Any, rows: int, width: int) -> Any:
-    return np.ctypeslib.as_array((scalar * (rows * width)).from_address(address)).reshape(-1, width)
-
-
-def _is_like(array: Tensor, param: Tensor, same_order: bool) -> bool:
-    alike = (array.shape, array.device) == (param.shape, param.device)
-    return alike and (not same_order or tensors.same_layout(array, param))
-
-
-class _Source:
-    """One guarded tensor, during one read."""
-
-    def __init__(self, guard: "Guard", index: int, tensor: Tensor) -> None:
-        self.guard, self.index, self.tensor, self.row = guard, index, tensor, guard.sources[index]
-        self.slices, first = max(1, int(self.row[SourceRow.SLICES])), self.row[SourceRow.FIRST]
-        self.rows = guard.row_list[first : first + self.slices]
-        self.mine = local(tensor)
-
-    def set(self, column: int, first: int, stride: int = 0) -> None:
-        self.guard.rows[self.rows, column] = first + stride * np.arange(self.slices)
-
-    def bind(self, column: int, array: Tensor, form: int, written: bool = True) -> None:
-        address = array.data_ptr() if array.numel() else 0
-        self.set(column, address | form << FORMAT_SHIFT, array.nbytes // self.slices)
-        if written and address:
-            self.guard.spans.append((address, address + array.nbytes, self.index))
-
-    def note_shape(self) -> None:
-        if self.row[SourceRow.SHAPE_PRINT] == (found := shape_print(self.tensor)):
-            return
-        self.row[[SourceRow.SHAPE_PRINT, SourceRow.KIND, SourceRow.SORT]] = found, -1, 0
-        if is_plain(self.mine):
-            self.set(TensorRow.NUMEL, numel := self.mine.numel() // self.slices)
-            if not is_sharded(self.tensor) and tensors.is_dense(self.mine):
-                sort = self.mine.device, self.mine.dtype, numel < LEAST_CODED
-                self.row[SourceRow.SORT] = hash(sort) & 0xFFFFFFFFFF
-
-    def read_grad(self, grad: Tensor, fused: bool, wants: int) -> bool:
-        theirs = local(grad)
-        if tensors.placement(grad) != tensors.placement(self.tensor) or not is_plain(theirs):
-            return False
-        if (
-            not _is_like(theirs, self.mine, fused)
-            or theirs._is_zerotensor()
-            or not is_usable(theirs)
-        ):
-            return False
-        if not fused or theirs.dtype not in FORMATS:
-            return not fused and theirs.dtype == self.mine.dtype
-        self.guard.seen |= Seen.MIXED_GRAD * (theirs.dtype != self.mine.dtype)
-        self.bind(TensorRow.GRAD, theirs, FORMATS[theirs.dtype], bool(wants & Wants.WRITES_GRAD))
-        return True
-
-    def read_entry(self, entry: Entry, value: Any, fused: bool) -> bool:
-        if not (is_plain(array := local(value)) and is_usable(array)):
-            return False
-        if entry.size == Size.LIKE_PARAM:
-            fits = _is_like(array, self.mine, fused)
-        else:
-            blocks = -(-(self.mine.numel() // self.slices) // BLOCK)
-            size = blocks if entry.size == Size.PER_BLOCK else entry.size
-            fits = (array.device, array.numel()) == (self.mine.device, size * self.slices)
-        is_number = not entry.code and array.dtype in (torch.float32, torch.float64)
-        if not fits or not (is_number or DLPACK_CODES.get(array.dtype) == entry.code):
-            return False
-        if fused:
-            self.bind(entry.column, array, Format.FLOAT64 if array.itemsize == 8 else entry.format)
-        return True
-
-    def read_state(self, entries: dict[str, Any], read: int, trainable: bool) -> bool:
-        fused, kind = self.guard.kinds[self.row[SourceRow.KIND]]
-        addresses = [len(entries)]
-        for entry in kind:
-            if entry.serves & read and entry.key in entries:
-                self.guard.held.append(value := entries[entry.key])
-                if not self.read_entry(entry, value, fused):
-                    return False
-                if entry.serves & (Wants.RULE | Wants.MASTER):
-                    addresses.append(local(value).data_ptr())
-            elif entry.serves & read and trainable:
-                return False
-            elif fused:
-                self.set(entry.column, 0)
-        if read & Wants.RULE and not self.row[SourceRow.STATE_PRINT]:
-            self.row[SourceRow.STATE_PRINT] = hash((*addresses,))
-        return not read & Wants.RULE or self.row[SourceRow.STATE_PRINT] == hash((*addresses,))
+def _address(tensor: Any) -> int:
+    """0 if the host cannot vouch for the memory there."""
+    try:
+        mine = local(tensor)
+        return (
+            0 if mine.is_neg() or not has_memory(mine) else mine.data_ptr() or -(not mine.numel())
+        )
+    except (RuntimeError, AttributeError):
+        return 0
 
 
 class Guard:
-    def __init__(self, terms: Terms) -> None:
-        self._terms, positions = terms, sum(terms.sizes)
-        self._readers = [terms.readers[index] for index in terms.reader_of_group]
-        numbers = len(Scaling) + sum(len(options) for options, _ in self._readers)
-        self._numbers = _table(terms.numbers, ctypes.c_double, numbers, len(Number))
-        self._models = _table(terms.model_args, ctypes.c_double, terms.model_count, len(ModelArgs))
-        self.rows = _table(terms.rows, ctypes.c_int64, positions, terms.row_words)
-        self.sources = _table(terms.sources, ctypes.c_int64, terms.source_count, len(SourceRow))
-        self.row_list = _table(terms.row_list, ctypes.c_int64, positions, 1)[:, 0]
-        self.kinds: list[tuple[bool, Sequence[Entry]]] = []
+    def __init__(self, spec: GuardSpec, params: Sequence[Tensor]) -> None:
+        self._spec, self._ids = spec, list(map(id, params))
+        self._layouts = list(map(describe, params))
+        self._signatures: list[Any] = [None] * len(params)
+        self._spans: list[list[tuple[int, int, int]]] = [[] for _ in params]
         self._switches: list[list[int]] | None = None
-        self._identities: list[int] = []
+        self._known_apart: Any = None
+        ends = [*spec.option_starts[1:], len(params)]
+        self._option_sets = list(zip(spec.option_starts, ends, spec.readers, strict=False))
+        spec.args.rows[:, TensorRow.NUMEL] = [
+            local(param).numel() if kind >= 0 else 0
+            for param, kind in zip(params, spec.kind_of, strict=True)
+        ]
 
-    def add_kind(self, fused: bool, entries: Sequence[Entry]) -> int:
-        self.kinds.append((fused, entries))
-        return len(self.kinds) - 1
-
-    def read(
-        self,
-        groups: Groups,
-        state: State,
-        stacked: list[Tensor] | None,
-        grads: list[Tensor | None] | None,
-        wants: int,
-    ) -> Findings | None:
-        """None if the groups need a new plan. `stacked` is guarded in place of their parameters,
-        and `grads` stand in for `.grad`."""
-        if [len(group["params"]) for group in groups] != list(self._terms.sizes):
+    def read(self, inputs: StepInputs, needs: int, checked: bool) -> GuardResult | None:
+        """None if the plan is outdated. `checked` says that the slow path has just run."""
+        params, spec = inputs.params, self._spec
+        grads = inputs.unstacked().grads or [param.grad for param in params]
+        on_device: list[tuple[int, Tensor]] = []
+        if list(map(id, params)) != self._ids or not (moves := self._options(inputs, on_device)):
             return None
-        pairs = list(zip(groups, self._readers, strict=True))
-        switches = [[switch_print(group.get(key)) for key in keys] for group, (_, keys) in pairs]
+        found = GuardResult([], [], [], list(grads), [], [], on_device, False)
+        cells, visited, mixed = [int(NoGrad.IDLE)] * len(params), [], False
+        for at, (param, grad, kind) in enumerate(zip(params, grads, spec.kind_of, strict=True)):
+            trainable, visits = grad is not None or param.requires_grad, spec.visits[at] & needs
+            if not needs & _GRAD or kind == Unplaced.REPEATED:
+                grad = found.grads[at] = None
+            if (grad is None and not visits) or kind == Unplaced.REPEATED:
+                continue
+            if describe(param) != self._layouts[at] or (kind == Unplaced.FROZEN and trainable):
+                return None
+            if kind < 0:
+                if kind == Unplaced.UNUSABLE and (grad is not None or visits & Need.SYNC):
+                    found.suspects.append(at)
+                continue
+            fused, entries = spec.kinds[kind]
+            read, state = needs if grad is not None else needs & ~_RULE, inputs.state.get(param, {})
+            values = [state.get(entry.key) if entry.serves & read else None for entry in entries]
+            found.state_tensors.extend(values)
+            address = 0 if grad is None else _address(grad)
+            signature = [read, trainable, own := _address(param), layout_of(grad)]
+            signature += [v is not None and (layout_of(v), _address(v)) for v in values]
+            if signature != self._signatures[at] or (own <= 0 if grad is None else not address):
+                if not checked:
+                    found.suspects.append(at)
+                    continue
+                self._signatures[at], self._known_apart = signature, None
+                if fused:
+                    self._bind(at, param, entries, values)
+            cells[at] = 0 if grad is not None else NoGrad.TRAINABLE if trainable else NoGrad.FROZEN
+            if fused:
+                visited.append(at)
+                if grad is not None and grad.dtype in FORMATS:
+                    cells[at] = max(address, 0) | FORMATS[grad.dtype] << FORMAT_SHIFT
+                    mixed |= grad.dtype != param.dtype
+                    if needs & _WRITES_GRAD:
+                        found.written.extend((grad, local(grad)))
+                is_moved = (grad is not None and needs & _RULE) or visits & _MOVES_IDLE
+                if is_moved and trainable and (moves[at] or needs & Need.ANY_RATE):
+                    found.written.extend((param, local(param)) if is_sharded(param) else (param,))
+        rows, models = spec.args.rows, spec.args.models
+        rows[:, TensorRow.GRAD], models[:, ModelArgs.HAS_GRAD] = cells, 0
+        models[rows[rows[:, TensorRow.GRAD] >= 0, TensorRow.MODEL], ModelArgs.HAS_GRAD] = 1
+        if needs & _WRITES_GRAD or visited != self._known_apart:
+            found.overlapping.extend(self._overlapping(visited, found.grads, needs))
+            self._known_apart = None if found.overlapping else visited
+        return found._replace(mixed_grads=mixed)
+
+    def _options(
+        self, inputs: StepInputs, on_device: list[tuple[int, Tensor]]
+    ) -> list[bool] | None:
+        """Writes the Numbers, and says of each position whether its rate may be other than 0."""
+        sets = [(inputs.options[start], reader) for start, _, reader in self._option_sets]
+        switches = [[switch_value(each.get(key)) for key in r.switches] for each, r in sets]
         self._switches = self._switches or switches
-        guarded = tensors.parameters_of(groups) if stacked is None else stacked
-        if switches != self._switches or len(guarded) != len(self.sources):
+        if switches != self._switches:
             return None
+        numbers: list[float] = [0, 0]
+        moves: list[bool] = []
+        for (options, reader), (start, end, _) in zip(sets, self._option_sets, strict=True):
+            if any(other is not options for other in inputs.options[start:end]):
+                return None
+            first = len(numbers)
+            for index, spec in enumerate(reader.numbers, first):
+                if isinstance(value := read_number(options, spec), Tensor):
+                    on_device.append((index, value))
+                numbers.append(1.0 if isinstance(value, Tensor) else value)
+            rate = numbers[first + Rates.LR] * numbers[first + Rates.LR_FACTOR]
+            moves += [bool(rate)] * (end - start)
+        self._spec.args.values[:], self._spec.args.operands[:] = numbers, 0
+        return [*moves, False]
 
-        on_device, moves, index = [], [], len(Scaling)
-        for group, (options, _) in pairs:
-            for at, option in enumerate(options, index):
-                if isinstance(value := read_option(group, option), Tensor):
-                    on_device.append((at, value))
-                    value = 1.0  # a rate that may not be 0
-                self._numbers[at] = value, 0
-            rate = self._numbers[index + Rates.LR, 0] * self._numbers[index + Rates.LR_FACTOR, 0]
-            moves += [bool(rate or wants & Wants.ANY_RATE)] * len(group["params"])
-            index += len(options)
+    def _bind(self, at: int, param: Tensor, entries: Sequence[Entry], values: list[Any]) -> None:
+        row, spans = self._spec.args.rows[at], []
+        arrays = [(TensorRow.PARAM, param, FORMATS[param.dtype])]
+        arrays += [(e.column, value, e.format) for e, value in zip(entries, values, strict=True)]
+        for column, value, form in arrays:
+            row[column] = 0
+            if isinstance(value, Tensor):
+                array, address = local(value), max(_address(value), 0)
+                row[column] = (
+                    address | (Format.FLOAT64 if array.itemsize == 8 else form) << FORMAT_SHIFT
+                )
+                spans += [(address, address + array.nbytes, at)] if address else []
+        self._spans[at] = spans
 
-        identities = list(map(id, guarded))
-        self.seen = Seen.OTHER_TENSOR * (identities != self._identities)
-        self._identities = identities
-        self._models[:, ModelArgs.HAS_GRAD] = 0
-        self.spans: list[tuple[int, int, int]] = []
-        self.held: list[Any] = [guarded]
-        self._found: tuple[list[Tensor], list[int], list[int], list[int]] = [], [], [], []
-        for index, tensor in enumerate(guarded):
-            grad = tensor.grad if grads is None else grads[index]
-            moving = moves[index] if stacked is None else any(moves)
-            self._visit(_Source(self, index, tensor), grad, state, wants | Wants.NEW, moving)
-        found = Findings(self.held, *self._found, self._overlapping(), on_device, self.seen)
-        del self.held, self._found
-        return found
-
-    def _visit(self, source: _Source, grad: Any, state: State, wants: int, moves: bool) -> None:
-        (written, unplaced, _, doubtful), tensor, row = self._found, source.tensor, source.row
-        visits = row[SourceRow.VISITS] & wants
-        source.set(TensorRow.GRAD, NoGrad.IDLE if grad is None else 0)
-        if grad is not None:
-            self.seen |= Seen.GRAD
-            self.held.append(grad)
-            self._models[self.rows[source.rows, TensorRow.MODEL], ModelArgs.HAS_GRAD] = 1
-        elif not visits:
-            return
-        trainable, was_placed = grad is not None or tensor.requires_grad, row[SourceRow.KIND] >= 0
-        row[SourceRow.VISITS] &= ~Wants.NEW
-        source.note_shape()
-        if row[SourceRow.KIND] < 0:
-            unplaced += [source.index] * bool(trainable or was_placed)
-            return
-        if grad is None:
-            if visits == Wants.NEW:
-                return
-            source.set(TensorRow.GRAD, NoGrad.TRAINABLE if trainable else NoGrad.FROZEN)
-        fused = self.kinds[row[SourceRow.KIND]][0]
-        sound = is_plain(source.mine) and (grad is None or source.read_grad(grad, fused, wants))
-        if sound and wants & ~(Wants.NEW | Wants.WRITES_GRAD):
-            if (sound := is_usable(tensor)) and fused:
-                source.bind(TensorRow.PARAM, source.mine, FORMATS[tensor.dtype])
-            read = wants & _IN_STATE & (~Wants.RULE if grad is None else ~0)
-            sound = sound and (
-                not read or source.read_state(state.get(tensor, {}), read, trainable)
-            )
-        if not sound:
-            doubtful.append(source.index)
-        elif fused:
-            moved = (grad is not None and wants & Wants.RULE) or visits & (Wants.SYNC | Wants.SLOW)
-            targets = [grad] if grad is not None and wants & Wants.WRITES_GRAD else []
-            for target in targets + [tensor] * bool(moved and trainable and moves):
-                written += [target, local(target)] if is_sharded(target) else [target]
-
-    def _overlapping(self) -> list[int]:
-        found, furthest, holder = [], 0, -1
-        for begin, end, index in sorted(self.spans):
+    def _overlapping(self, visited: list[int], grads: Grads, needs: int) -> Iterator[int]:
+        spans = [
+            span for at in visited for span in self._spans[at] if needs & ~_WRITES_GRAD & ~_GRAD
+        ]
+        for at in visited if needs & _WRITES_GRAD else ():
+            if (grad := grads[at]) is not None and (address := _address(grad)) > 0:
+                spans.append((address, address + local(grad).nbytes, at))
+        furthest, holder = 0, -1
+        for begin, end, at in sorted(spans):
             if begin < furthest:
-                found += [index, holder]
+                yield from (at, holder)
             if end > furthest:
-                furthest, holder = end, index
-        return found
+                furthest, holder = end, at

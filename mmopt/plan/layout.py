@@ -43,7 +43,7 @@ class Header(Columns):
 
     GIVEN_UPDATE = auto()  # the number of this update; negative to count on the device
     RECORDS = auto()  # whether this is an update, which leaves a norm and counts its skips
-    CLIPS = auto()  # whether any model has a limit
+    CLIPS = auto()  # whether norms are taken for a limit, or to find who overflows
     SKIPS = auto()  # whether a clipped model is skipped if its norm is not finite
     SHARING_RATIO = auto()
     SHARE_EVERY = auto()
@@ -54,7 +54,7 @@ class Header(Columns):
     WARMUP = auto()
     COSINE_LENGTH = auto()
     SALT = auto()  # added to the update's number, for the noise of tensors that keep no count
-    MARK = auto()  # equal on ranks that are in step
+    CHECKSUM = auto()  # equal on ranks that are in step
 
 
 class ModelArgs(Columns):
@@ -63,6 +63,7 @@ class ModelArgs(Columns):
     WEIGHT = auto()
     MAX_NORM = auto()  # negative: no clipping
     COUPLED = auto()  # whether it has a bucket
+    PAUSED = auto()
     HAS_GRAD = auto()
 
 
@@ -116,7 +117,7 @@ class ModelRow(Columns):
     NORM = auto()  # before clipping, from the last update that clipped
     SKIPPED = auto()  # updates, for any reason
     FAULTS = auto()  # updates skipped for a norm that is not finite
-    STREAK = auto()  # updates in a row in which that stopped every model
+    CONSECUTIVE_SKIPS = auto()  # updates in a row in which that stopped every model
     HELD = auto()  # set by the host: another optimizer skipped this step
     ACTIVE = auto()
     RESCALED = auto()  # active, and its gradients change
@@ -135,7 +136,7 @@ class Status(Columns):
     """float64, in host memory, which the policy writes. Each model's FAULTS follow."""
 
     FAULTS = auto()
-    STREAK = auto()
+    CONSECUTIVE_SKIPS = auto()
     OUT_OF_STEP = auto()
 
 
@@ -301,22 +302,10 @@ class Codes(IntEnum):
     SIGNED_NAN = 128  # which would be -0
 
 
-# What the guard is told, and what it tells. No kernel reads these.
+# What the guard is told. No kernel reads these.
 
 
-class SourceRow(Columns):
-    """int64, one row for each guarded tensor: a parameter, or a stack of them."""
-
-    FIRST = auto()  # its rows are listed from here
-    SLICES = auto()  # how many parameters it stacks, or 0
-    KIND = auto()  # negative until the plan has placed it
-    VISITS = auto()  # the Wants for which it is read even without a gradient
-    SORT = auto()  # equal for tensors that can be placed alike; 0 for one that is a case apart
-    SHAPE_PRINT = auto()  # a fingerprint of its dtype, device, shape and layout
-    STATE_PRINT = auto()  # likewise of its state's addresses; 0 once Python has checked them
-
-
-class Wants(Bits):
+class Need(Bits):
     """What a step needs of each tensor. A state entry serves one of the first four."""
 
     RULE = auto()
@@ -324,7 +313,7 @@ class Wants(Bits):
     AVERAGE = auto()
     SLOW = auto()
     SYNC = auto()
-    NEW = auto()  # the plan has not seen it yet
+    GRAD = auto()
     WRITES_GRAD = auto()
     ANY_RATE = auto()
 
@@ -336,10 +325,12 @@ class Size(IntEnum):
     PER_BLOCK = -2
 
 
-class Seen(Bits):
-    GRAD = auto()
-    MIXED_GRAD = auto()  # one whose format is not its parameter's
-    OTHER_TENSOR = auto()  # a position holds another object than before
+class Unplaced(IntEnum):
+    """Why a tensor has no launch class."""
+
+    FROZEN = -1  # it needs a new plan if it starts to train
+    UNUSABLE = -2  # such as a lazy tensor: a step that needs it raises
+    REPEATED = -3  # it is listed earlier too
 
 
 def task_words(slots: int, coefs: int) -> int:

@@ -48,7 +48,7 @@ def param_problem(rule: Rule, param: Any) -> tuple[type[Exception], str] | None:
 
 def is_freed(tensor: Tensor) -> bool:
     mine = local(tensor)
-    return is_plain(mine) and not (mine._is_zerotensor() or has_memory(mine))
+    return is_plain(mine) and not has_memory(mine)
 
 
 def grad_problem(rule: Rule, param: Tensor, grad: Tensor) -> str | None:
@@ -63,4 +63,4 @@ def grad_problem(rule: Rule, param: Tensor, grad: Tensor) -> str | None:
         return f"is {kinds}: run backward again"
     if is_sharded(grad) != is_sharded(param):
         return "and the parameter must both be DTensors, or neither"
-    return "has had its storage freed: set it to None" if is_freed(grad) else None
+    return "has had its storage freed or shrunk: set it to None" if is_freed(grad) else None

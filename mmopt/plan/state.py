@@ -1,14 +1,14 @@
 """Brings a parameter's live or loaded state into the form that its `Storage` asks for."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..rules.definition import Group, Rule, Slot
+from ..rules.definition import Group, Rule, Scalar, Slot
 from ..rules.stages import pull_back
 from ..rules.trace import trace
 from . import codes
@@ -60,6 +60,30 @@ def laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype, copy: bool =
     return torch.empty_like(param, dtype=dtype).copy_(
         value.to_dense() if value.is_sparse else value
     )
+
+
+def zero_state(
+    rule: Rule, storage: Storage, group: Group, params: Sequence[Tensor]
+) -> list[dict[str, Any]] | None:
+    """Fresh state for parameters that are stored alike, if it is all 0.
+
+    `StateBuilder` gives the same, and takes five times as long.
+    """
+    declared = [slot for slot in rule.state if slot.exists(group)]
+    is_plain_state = not (rule.whole or storage.coded or storage.master_key or storage.averages)
+    if not is_plain_state or any(slot.start != 0 for slot in declared):
+        return None
+    device, dtype = params[0].device, storage.state_dtype
+    wide = widest_dtype(device)
+    slots = [slot.key for slot in declared if not isinstance(slot, Scalar)]
+    numbers = {COUNT: wide if storage.wide_count else torch.float32} if storage.counts else {}
+    numbers |= {slot.key: wide for slot in declared if isinstance(slot, Scalar)}
+    states = [{key: torch.zeros_like(param, dtype=dtype) for key in slots} for param in params]
+    for key, number_dtype in numbers.items():
+        zero = torch.zeros((), dtype=number_dtype, device=device)
+        for state in states:
+            state[key] = zero.clone()
+    return states
 
 
 class EntryChecker:
@@ -155,20 +179,6 @@ class StateBuilder(EntryChecker):
         else:
             self.entries.pop(AVERAGE, None), self.entries.pop(AVERAGE_WEIGHT, None)
         return self.entries
-
-    def maker(self) -> Callable[[Tensor], dict[str, Any]] | None:
-        """Once fresh state is built, and if it is all 0: a quick way to it for like parameters."""
-        storage, arrays = self._storage, {slot.key for slot in self._slots}
-        numbers = {COUNT, *(scalar.key for scalar in self._rule.scalars)}
-        if self._rule.whole or storage.coded or self.entries.keys() - arrays - numbers:
-            return None
-        if any(slot.start != 0 for slot in self._slots):
-            return None
-        dtype, entries = storage.state_dtype, self.entries.items()
-        return lambda param: {
-            key: torch.zeros_like(param, dtype=dtype) if key in arrays else value.clone()
-            for key, value in entries
-        }
 
     def build_slow(self) -> None:
         self._build_slot(pull_back.slots[0], required=False)

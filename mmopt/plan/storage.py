@@ -10,7 +10,7 @@ from torch import Tensor
 from ..rules.definition import Group, Rule, Slot
 from ..rules.eight_bit import coded_slots, undeclared_divisors
 from ..rules.stages import pull_back
-from .layout import LEAST_CODED, Format, Size, TensorRow, Wants
+from .layout import LEAST_CODED, Format, Need, Size, TensorRow
 from .tensors import FORMATS, NARROW, is_dense, is_plain, local, working_dtype
 
 COUNT, SLOW = "step", pull_back.slots[0].key
@@ -132,17 +132,17 @@ class Storage:
             form = FORMATS.get(dtype, 0)
             return Entry(key, column, DLPACK_CODES[dtype], Size.LIKE_PARAM, serves, form)
 
-        def number(key: str, column: int, serves: int = Wants.RULE) -> Entry:
+        def number(key: str, column: int, serves: int = Need.RULE) -> Entry:
             return Entry(key, column, 0, 1, serves, Format.FLOAT32)
 
-        found = [array(SLOW, TensorRow.SLOW, self.state_dtype, Wants.SLOW)]
+        found = [array(SLOW, TensorRow.SLOW, self.state_dtype, Need.SLOW)]
         if self.master_key:
             found.append(
-                array(self.master_key, TensorRow.MASTER, MASTERS[self.dtype][1], Wants.MASTER)
+                array(self.master_key, TensorRow.MASTER, MASTERS[self.dtype][1], Need.MASTER)
             )
         if self.averages:
-            found.append(array(AVERAGE, TensorRow.AVERAGE, self.average_dtype, Wants.AVERAGE))
-            found.append(number(AVERAGE_WEIGHT, TensorRow.AVERAGE_WEIGHT, Wants.AVERAGE))
+            found.append(array(AVERAGE, TensorRow.AVERAGE, self.average_dtype, Need.AVERAGE))
+            found.append(number(AVERAGE_WEIGHT, TensorRow.AVERAGE_WEIGHT, Need.AVERAGE))
         if self.counts:
             found.append(number(COUNT, TensorRow.COUNT))
         slots = rule.slots_for(shape, group)
@@ -150,7 +150,7 @@ class Storage:
             column = len(TensorRow) + 2 * index
             if not slot.exists(group) or slot.deferred:
                 continue
-            entry = array(slot.key, column, self.state_dtype, Wants.RULE)
+            entry = array(slot.key, column, self.state_dtype, Need.RULE)
             if slot.shape is not None:
                 code = DLPACK_CODES[working_dtype(self.dtype)]
                 entry = entry._replace(code=code, size=math.prod(slot.shape))
@@ -158,7 +158,7 @@ class Storage:
                 entry = entry._replace(
                     code=DLPACK_CODES[torch.uint8], format=self.slot_format(slot)
                 )
-                ranges = array(ranges_key(slot.key), column + 1, torch.int32, Wants.RULE)
+                ranges = array(ranges_key(slot.key), column + 1, torch.int32, Need.RULE)
                 found.append(ranges._replace(size=Size.PER_BLOCK))
             found.append(entry)
         for column, scalar in enumerate(rule.scalars, len(TensorRow) + 2 * len(slots)):

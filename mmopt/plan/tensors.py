@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from ..torch_private import local_shard
 from .layout import Format
 
 Groups: TypeAlias = list[dict[str, Any]]
@@ -40,7 +41,7 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's part of a tensor."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor
+    return local_shard(tensor) if is_sharded(tensor) else tensor
 
 
 def placement(tensor: Any) -> Any:
@@ -139,9 +140,9 @@ def has_memory(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + reach) * tensor.itemsize
 
 
-def is_usable(tensor: Tensor) -> bool:
-    """For a tensor that has an address: whether a kernel may go there."""
-    return not local(tensor).is_neg() and has_memory(local(tensor))
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether a kernel can reach its values. Autograd's efficient zeros have no address."""
+    return is_plain(tensor) and has_memory(tensor) and bool(tensor.data_ptr() or not tensor.numel())
 
 
 @cache

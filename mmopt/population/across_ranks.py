@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..backend.torch.pool import Pool
-from ..step.exchange import wave_size
+from ..engine.exchange import wave_size
+from ..fallback.pool import Pool
 
 Item = TypeVar("Item")
 

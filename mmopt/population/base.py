@@ -8,20 +8,19 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from ..backend.choice import check_backend
 from ..codegen.numbers import evaluate
+from ..engine import Action, Schedule, StepConfig
+from ..engine.choice import check_backend
 from ..optim.base import FusedOptimizer
 from ..optim.options import COUNT_OR_ZERO, NOT_NEGATIVE, check_flag, check_number, check_shapes
 from ..plan.layout import ModelRow
 from ..plan.structure import Peers, Structure
-from ..plan.tensors import Groups, State
+from ..plan.tensors import Groups, State, parameters_of
 from ..rules.definition import Group
 from ..rules.language import Node
 from ..rules.policy import schedule
 from ..rules.trace import Option
 from ..stack.module import Stack
-from ..stack.stepping import StackedSteps
-from ..step.request import Action, Request, Schedule
 from .buckets import BucketMap, Name
 from .groups import DEFAULT_FACTOR, Override, follow_weights, options_of, with_lr_factor
 from .losses import Losses
@@ -69,7 +68,6 @@ class Population(FusedOptimizer):
     """Of all ranks' models."""
     _limits: Limits
     _stack: Stack | None
-    _stacked_steps: StackedSteps
     _match: KeptMatcher
     _overrides: list[Override]
     _lookahead: tuple[int, float] | None
@@ -80,7 +78,7 @@ class Population(FusedOptimizer):
     _has_clipped = False
     _counts_on_device = False
     """Set once a CUDA graph holds the step, since the host does not see its replays."""
-    _request: Request | None = None
+    _request: StepConfig | None = None
     """An update's, but for its number. Whatever changes a setting drops it."""
     _reassigned: frozenset[str] = frozenset()
     """The settings that were changed after the constructor had set them."""
@@ -99,9 +97,9 @@ class Population(FusedOptimizer):
 
     def _members_changed(self) -> None:
         """Makes the core plan anew."""
-        self._request, self._stacked_steps = None, StackedSteps()
-        self._stepper.forget_plan()
-        self._stepper.ledger.rename(self._model_names())
+        self._request = None
+        self._engine.forget_plan()
+        self._engine.counters.rename(self._model_names())
 
     @property  # type: ignore[override]
     def state(self) -> defaultdict[Tensor, dict[str, Any]]:
@@ -122,7 +120,7 @@ class Population(FusedOptimizer):
         if self._stack is None or not set_to_none:
             super().zero_grad(set_to_none)
         else:
-            self._stacked_steps.clear_gradients(self.param_groups, self._stack._columns())
+            self._stack.clear_gradients(parameters_of(self.param_groups))
 
     def _model_names(self) -> list[str]:
         """This rank's; then the common tensors, which are clipped as one more."""
@@ -133,11 +131,10 @@ class Population(FusedOptimizer):
 
     def _structure(self) -> Structure:
         groups, names = self.param_groups, self._model_names()
-        numbers = {name: number for number, name in enumerate(names)}
         return Structure(
-            list(map(self.rule_of, groups)),
+            self.rule_of,
             names,
-            [numbers[self._model_of(group)] for group in groups],
+            self._model_of,
             self._peers(),
             [
                 crc32(f"{g['model_name']}.{name}".encode())
@@ -149,7 +146,7 @@ class Population(FusedOptimizer):
             Option(None, missing=self._lookahead[1] if self._lookahead else 1.0),
         )
 
-    def _usual_request(self) -> Request:
+    def _usual_request(self) -> StepConfig:
         if self._request is None:
             cadence = Schedule(
                 *(self.sharing_ratio, self.grad_sync_frequency, self.reduction == "sum"),
@@ -160,8 +157,8 @@ class Population(FusedOptimizer):
             )
             weights = [*(self._weights[name] for name in self._models), 0.0]
             everyones = (weight for _, weight in sorted(self._weights.items()))
-            self._stepper.ledger.common_settings = self.gradient_accumulation_steps, *everyones
-            self._request = Request(
+            self._engine.counters.common_settings = self.gradient_accumulation_steps, *everyones
+            self._request = StepConfig(
                 Action.UPDATE, self._clip_limits(), weights=weights, schedule=cadence
             )
         return self._request
@@ -170,14 +167,14 @@ class Population(FusedOptimizer):
     def step_count(self) -> int:
         """Updates so far. Once a CUDA graph holds the step, reading it waits for the GPU."""
         if self._counts_on_device:
-            return self._stepper.ledger.counts(ModelRow.UPDATE)[COMMON]
+            return self._engine.counters.counts(ModelRow.UPDATE)[COMMON]
         return self._updates
 
     @step_count.setter
     def step_count(self, value: int) -> None:
         check_number("step_count", value, COUNT_OR_ZERO)
         self._updates = int(value)
-        self._stepper.ledger.models[:, ModelRow.UPDATE].fill_(value)
+        self._engine.counters.models[:, ModelRow.UPDATE].fill_(value)
 
     def _reported(self, values: Mapping[str, T]) -> dict[str, T]:
         has_common = any(group["model_name"] is None for group in self.param_groups)
@@ -186,7 +183,7 @@ class Population(FusedOptimizer):
     @property
     def skipped_steps(self) -> dict[str, int]:
         """By name: the updates that did not move the model. Reading it waits for the GPU."""
-        return self._reported(self._stepper.ledger.counts(ModelRow.SKIPPED))
+        return self._reported(self._engine.counters.counts(ModelRow.SKIPPED))
 
     @property
     def models(self) -> dict[str, Any]:
@@ -281,7 +278,7 @@ class Population(FusedOptimizer):
     @property
     def grad_norms(self) -> dict[str, Tensor]:
         """Each model's gradient norm before clipping, from the last update that clipped."""
-        norms = zip(self._model_names(), self._stepper.ledger.norms(), strict=True)
+        norms = zip(self._model_names(), self._engine.counters.norms(), strict=True)
         return self._reported(dict(norms)) if self._has_clipped else {}
 
     @property

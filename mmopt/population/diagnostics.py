@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..backend.choice import assign
+from ..engine.choice import assign
 from ..plan.tensors import parameters_of
 from .base import Population
 
@@ -29,12 +29,12 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 def _backends_of(optimizer: Population, model: str) -> list[str]:
     """Those that have run the model's tensors, or before any step those that would."""
     groups = {n: g for n, g in enumerate(optimizer.param_groups) if g["model_name"] == model}
-    if (plan := optimizer._stepper.plan) and (found := plan.backends(groups)):
+    if (plan := optimizer._engine.plan) and (found := plan.backends([model])):
         return sorted(found)
     pairs = {(optimizer.rule_of(g), param.device) for g in groups.values() for param in g["params"]}
     types = {device.type for _, device in pairs}
     return sorted(
-        {"torch" if r.whole else assign(optimizer.backend, r, d, types) for r, d in pairs}
+        {"torch" if r.whole else assign(optimizer.backend, types, r, d) for r, d in pairs}
     )
 
 

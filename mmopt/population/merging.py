@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backend.torch.member import piece_size
-from ..backend.torch.pool import Pool
+from ..fallback.member import piece_size
+from ..fallback.pool import Pool
 from ..plan.state import join_master
 from ..plan.storage import MASTERS
 from ..plan.structure import Peers

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..backend.choice import check_backend
+from ..engine.choice import check_backend
 from ..optim.options import check_choice, check_flag
 from ..optim.registry import resolve_rule
 from ..optim.shards import is_called_by_dcp
@@ -200,7 +200,7 @@ class MultiModelOptimizer(Population):
         if not self._unseen_state and is_called_by_dcp():
             saving.make_placeholder_state(self)
         else:
-            with self._stepper.lock:  # or two threads could take one update's number
+            with self._engine.lock:  # or two threads could take one update's number
                 updating.step(self)
 
     def share_gradients(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..engine import StepInputs
 from ..optim import checkpoint
 from ..optim.checkpoint import damaged
 from ..optim.options import COUNT_OR_ZERO, check_flag, check_number
@@ -12,7 +13,6 @@ from ..optim.shards import is_called_by_dcp
 from ..plan.storage import SLOW
 from ..plan.tensors import parameters_of
 from ..rules.definition import Group
-from ..step.stepper import Subject
 from . import accumulation
 from .base import COUNTERS, PROGRESS, SETTINGS_KEY, Population
 from .groups import GROUP_OPTIONS, with_lr_factor
@@ -36,7 +36,7 @@ def make_placeholder_state(optimizer: Population) -> None:
         return  # refused when saved; an error here would leave DCP's rates of 0 in the groups
     groups, state = optimizer.param_groups, optimizer.state
     request = optimizer._usual_request()._replace(update=1)
-    optimizer._stepper.prepare(Subject(groups, state, optimizer._structure), request)
+    optimizer._engine.prepare(StepInputs.of(groups, state, optimizer._structure), request)
     for param in parameters_of(groups):
         if param.grad is not None:
             state.setdefault(param, {})  # DCP wants an entry even where the rule keeps nothing
@@ -151,7 +151,7 @@ def restore(optimizer: Population) -> None:
     # Past the warnings, which would make ranks wait for each other.
     for name, value in ({key: groups[0][key] for key in PROGRESS} | settings).items():
         Population.__setattr__(optimizer, name, value)
-    optimizer._request, optimizer._stepper.ledger.ranks_have_met = None, False
+    optimizer._request, optimizer._engine.counters.ranks_are_checked = None, False
     optimizer._losses, optimizer._last_logged = Losses(optimizer._models), optimizer.step_count
     for group in groups:
         group[SETTINGS_KEY] = []

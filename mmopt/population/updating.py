@@ -3,42 +3,38 @@
 from functools import partial
 from typing import Any
 
-from ..backend.workspace import is_capturing
+from ..engine import Action, Commit, Grads, Schedule, StepConfig, StepInputs
+from ..engine.signals import deferred_signals
 from ..plan.tensors import parameters_of
-from ..step.interrupts import Uninterrupted
-from ..step.program import Commit
-from ..step.request import Action, Request, Schedule
-from ..step.stepper import Grads, Subject
+from ..plan.workspace import is_capturing
 from . import accumulation, saving
 from .base import Population
 
 
-def _subject(optimizer: Population, grads: Grads | None = None) -> Subject:
-    return Subject(optimizer.param_groups, optimizer._unseen_state, optimizer._structure, grads)
+def _subject(optimizer: Population, grads: Grads | None = None) -> StepInputs:
+    return StepInputs.of(
+        optimizer.param_groups, optimizer._unseen_state, optimizer._structure, grads
+    )
 
 
 def _run(
-    optimizer: Population, request: Request, commit: Commit = (), grads: Grads | None = None
+    optimizer: Population, request: StepConfig, commit: Commit = (), grads: Grads | None = None
 ) -> None:
-    stepper, subject, stack = optimizer._stepper, _subject(optimizer, grads), optimizer._stack
-    may_stack = grads is None and optimizer.gradient_accumulation_steps == 1
-    if stack is not None and may_stack and optimizer.process_group is None:
-        steps = optimizer._stacked_steps
-        if vars(optimizer).pop("_state_was_seen", False):
-            steps.check_state()
-        if steps.run(stepper, subject, request, commit, stack._columns()):
-            return
-    stepper.run(subject, request, commit)
+    inputs = _subject(optimizer, grads)
+    if optimizer._stack is not None and grads is None:
+        stacked, rows = optimizer._stack.step_gradients(inputs.params)
+        inputs = inputs._replace(grads=stacked, grad_rows=rows)
+    optimizer._engine.step(inputs, request, commit)
 
 
-def _next_request(optimizer: Population, scaling: tuple[Any, Any], on_device: bool) -> Request:
-    action, limits, _, _, _, skips, weights, _, schedule, _ = optimizer._usual_request()
+def _next_request(optimizer: Population, scaling: tuple[Any, Any], on_device: bool) -> StepConfig:
+    action, limits, _, _, _, skips, weights, _, schedule, *_ = optimizer._usual_request()
     update = -1 if on_device else optimizer._updates + 1
     averages, salt = optimizer._averages, optimizer.manual_syncs
-    return Request(action, limits, *scaling, averages, skips, weights, update, schedule, salt)
+    return StepConfig(action, limits, *scaling, averages, skips, weights, update, schedule, salt)
 
 
-def _update(optimizer: Population, request: Request, grads: Grads | None = None) -> None:
+def _update(optimizer: Population, request: StepConfig, grads: Grads | None = None) -> None:
     if optimizer.state_is_placeholder:
         saving.drop_placeholder_state(optimizer)
     changes = {
@@ -74,7 +70,7 @@ def step(optimizer: Population) -> None:
             "CUDA graph: call it outside the graph"
         )
     if accumulates:
-        with Uninterrupted():
+        with deferred_signals():
             _accumulate(optimizer)
     else:
         on_device = capturing or optimizer._counts_on_device
@@ -88,21 +84,21 @@ def _accumulate(optimizer: Population) -> None:
     request = _next_request(optimizer, (1.0, 0.0), optimizer._counts_on_device)  # sums are unscaled
     pairs = zip(params, accumulation.sums(params, state), strict=True)
     grads = [total if param.grad is None else param.grad for param, total in pairs]
-    optimizer._stepper.prepare(_subject(optimizer, grads), request)  # raises if the update would
+    optimizer._engine.prepare(_subject(optimizer, grads), request)  # raises if the update would
     grad_scale, found_inf = optimizer._scaling()
     accumulation.take_gradients(optimizer.rule_of, groups, state, grad_scale, found_inf)
     if optimizer.current_accumulation_step + 1 < optimizer.gradient_accumulation_steps:
         optimizer.current_accumulation_step += 1
     else:
-        optimizer._stepper.expects_gradients &= (
+        optimizer._engine.expects_gradients &= (
             not found_inf
         )  # overflows may have emptied the window
         _update(optimizer, request, accumulation.sums(params, state))
 
 
-def _by_hand(optimizer: Population, action: Action, schedule: Schedule) -> Request:
+def _by_hand(optimizer: Population, action: Action, schedule: Schedule) -> StepConfig:
     weights, update = optimizer._usual_request().weights, optimizer._updates + 1
-    request = Request(action, [None] * len(weights), weights=weights, schedule=schedule)
+    request = StepConfig(action, [None] * len(weights), weights=weights, schedule=schedule)
     return request._replace(update=update, salt=optimizer.manual_syncs + 1)
 
 

@@ -16,6 +16,12 @@ MOST_POOL = 4
 """The pool never counts as more than this many times a model's own gradient."""
 MOST_NORM = 2.0**64
 """A gradient this large would overflow its peers' second moments, whatever their ratios."""
+MOST_SKIPS = 100
+"""After this many updates in a row in which no model trained, the host raises."""
+MOST_OVERFLOWS = 20
+LEAST_SCALE = 2.0**-4
+"""A GradScaler halves its scale at each overflow, and skips all models. If some overflow while
+others do not, the host raises after `MOST_OVERFLOWS` in a row, or at this scale."""
 
 
 def schedule(update: Value, warmup: Value, cosine_length: Value) -> Node:
@@ -43,6 +49,14 @@ def _bounded_share(x: Any, norm: Node, gives: Node) -> Node:
     return where(binds, ratio * own / (1 - ratio + ratio * own), ratio)
 
 
+def _consecutive_skips(x: Any, finite: Node, faulty: Node, trains: Node) -> Node:
+    live = (1 - x.paused) * x.has_grad
+    only_some = (total(live * finite) > 0) & (total(live * (1 - finite)) > 0)
+    weight = where(x.grad_scale <= LEAST_SCALE, MOST_SKIPS, MOST_SKIPS / MOST_OVERFLOWS)
+    added = where(x.found_inf, where(only_some, weight, 0), _flag(total(faulty) > 0))
+    return where(total(trains), 0, x.consecutive_skips + added)
+
+
 def policy(x: Any) -> dict[str, Node]:
     update = where(x.given_update < 0, x.update + 1, x.given_update)
     norm, limited = sqrt(x.squares), x.max_norm >= 0
@@ -50,22 +64,26 @@ def policy(x: Any) -> dict[str, Node]:
     scale = clip / x.grad_scale
 
     overflowed = (x.found_inf != 0) | (x.held != 0)
-    faulty = where(limited & x.skips, where(overflowed, 0, _flag(norm - norm != 0)), 0)
-    skipped = where(overflowed, 1, faulty)
-    # Marks are all equal just when the square of their mean is the mean of their squares.
-    apart = where(x.mark, _flag(total(x.mark) ** 2 != total(1) * total(x.mark**2)), 0)
-    active = where(apart, 0, 1 - skipped)
-    moved = total((1 - skipped) * x.has_grad)
+    finite = _flag(norm - norm == 0)
+    faulty = where(x.paused, 0, where(limited & x.skips, where(overflowed, 0, 1 - finite), 0))
+    skipped = where(x.paused, 0, where(overflowed, 1, faulty))
+    # Checksums are all equal just when the square of their mean is the mean of their squares.
+    differ = total(x.checksum) ** 2 != total(1) * total(x.checksum**2)
+    apart = where(x.checksum, _flag(differ), 0)
+    takes_part = where(x.paused, 0, 1 - skipped)
+    active, trains = where(apart, 0, takes_part), takes_part * x.has_grad
 
     shares = where(x.sharing_ratio, _due(x.share_every, update), 0)
-    gives = where(shares, (1 - skipped) * x.has_grad * _flag(norm * clip < MOST_NORM), 0)
+    gives = where(shares, trains * _flag(norm * clip < MOST_NORM), 0)
     watched = x.records & x.clips & x.skips
     return {
         "update": where(x.records, update, x.update),
         "norm": where(x.records & x.clips, norm, x.norm),
         "skipped": where(x.records & skipped, x.skipped + 1, x.skipped),
         "faults": where(watched & faulty, x.faults + 1, x.faults),
-        "streak": where(watched, where(moved, 0, x.streak + _flag(total(faulty) > 0)), x.streak),
+        "consecutive_skips": where(
+            watched, _consecutive_skips(x, finite, faulty, trains), x.consecutive_skips
+        ),
         "active": active,
         "rescaled": where((scale != 1) | shares, active, 0),
         "slow_due": where(_due(x.slow_every, update - 1), active, 0),

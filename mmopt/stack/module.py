@@ -13,6 +13,7 @@ from .columns import Column
 from .likeness import Member, is_common, unlike_behaviour, unlike_tensors, unstackable
 from .operators import Unbatchable
 from .results import merged
+from .stepping import StepGradients
 from .watch import Parts, Watch
 
 _MOST_REFUSALS = 256
@@ -106,6 +107,19 @@ class Stack(nn.ModuleDict):
     def each(self, *args: Any, **kwargs: Any) -> Any:
         """Runs each member on its own row of every tensor argument."""
         return self._run(Call(args, kwargs, has_rows=True))
+
+    def _step_gradients(self, params: list[Tensor]) -> StepGradients:
+        known, columns = vars(self._cache).get("gradients"), self._columns()
+        if known is None or not known.is_for(params, columns):
+            known = vars(self._cache)["gradients"] = StepGradients(params, columns)
+        return known
+
+    def step_gradients(self, params: list[Tensor]) -> tuple[list[Tensor | None], list[int]]:
+        """For an optimizer: each parameter's gradient, and its row in that tensor or -1."""
+        return self._step_gradients(params).read()
+
+    def clear_gradients(self, params: list[Tensor]) -> None:
+        self._step_gradients(params).clear()
 
     def _columns(self) -> list[Column]:
         return [column for column in self._cache.columns.values() if not column.is_dissolved]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..backend import native
+from ..engine import native
 
 F = TypeVar("F", bound=Callable[..., Any])
 

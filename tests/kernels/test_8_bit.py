@@ -519,8 +519,8 @@ class PeakOfWideMemory(TorchDispatchMode):
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_no_slot_is_ever_whole_in_float32(monkeypatch, backend):
     monkeypatch.setattr(codes, "_PIECE", SIZE)
-    monkeypatch.setattr("mmopt.backend.torch.member.piece_size", lambda device: SIZE)
-    monkeypatch.setattr("mmopt.backend.torch.work.piece_size", lambda device: SIZE)
+    monkeypatch.setattr("mmopt.fallback.member.piece_size", lambda device: SIZE)
+    monkeypatch.setattr("mmopt.fallback.work.piece_size", lambda device: SIZE)
     params = make_params([(48, SIZE)] * 2)
     params[1].data = params[1].data.T.contiguous().T
     wide = train(torch.optim.AdamW(params), 1).state_dict()

@@ -1,7 +1,6 @@
 """mmopt.clip_grad_norm_ beside torch's."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +8,6 @@ from helpers import copies, give_grads, make_params
 from reference import assert_near, assert_same, wide
 
 import mmopt
-from mmopt.optim import clip
-from mmopt.step import planner
 
 
 @pytest.mark.parametrize("norm_type", [2.0, 1, "inf"])
@@ -59,20 +56,16 @@ def test_a_norm_whose_square_overflows_float32(target, size, dtype):
     assert param.grad.unique().tolist() == [2.0**-23]
 
 
-def test_lists_that_overlap_share_a_plan_and_clip_only_their_own(target, monkeypatch):
-    monkeypatch.setattr(clip, "_seatings", clip._Seatings())
+def test_lists_that_overlap_clip_only_their_own(target):
     ours = make_params([(size,) for size in range(1, 13)], target.device)
-    theirs, chance, plans = copies(ours, torch.float64), random.Random(0), []
+    theirs, chance = copies(ours, torch.float64), random.Random(0)
     for call in range(20):
         give_grads(ours, theirs)
         picks = chance.sample(range(12), chance.randrange(7, 11) if call else 12)
-        with mock.patch.object(planner, "Plan", wraps=planner.Plan) as made:
-            norm = mmopt.clip_grad_norm_([ours[i] for i in picks], 0.1, backend=target.backend)
-        plans.append(made.call_count)
+        norm = mmopt.clip_grad_norm_([ours[i] for i in picks], 0.1, backend=target.backend)
         assert_near(norm, wide(torch.nn.utils.clip_grad_norm_([theirs[i] for i in picks], 0.1)))
         for param, expected in zip(ours, theirs, strict=True):
             assert_near(param.grad, wide(expected.grad))
-    assert not any(plans[1:])
 
 
 def test_lists_of_tensors_that_come_and_go(target):

@@ -18,7 +18,7 @@ from helpers import (
 from reference import assert_same, snapshot
 
 import mmopt
-from mmopt.step.ledger import MOST_SKIPS
+from mmopt.rules.policy import MOST_SKIPS
 
 pytestmark = pytest.mark.filterwarnings("ignore:the gradient norm .*is not finite")
 LOOKAHEADS = {

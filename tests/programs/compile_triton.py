@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import mmopt
-from mmopt.backend import choice
+from mmopt.engine import choice
 
 OPTIONS = {
     "masters": {"master_weights": True},

@@ -36,7 +36,7 @@ def digest(rule, dtype, options):
         for param in params:
             param.grad = values(len(param))
         optimizer.step()
-        found.update(optimizer._stepper.ledger.norms(torch.float64).numpy().tobytes())
+        found.update(optimizer._engine.counters.norms(torch.float64).numpy().tobytes())
     for param in params:
         for tensor in (param.detach(), *optimizer.state[param].values()):
             found.update(tensor.flatten().view(torch.uint8).numpy().tobytes())

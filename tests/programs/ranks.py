@@ -26,11 +26,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 import mmopt
-from mmopt.backend.torch.partition import TorchPartition
+from mmopt.engine import exchange, matrices
+from mmopt.engine.whole_matrices import Shards
+from mmopt.fallback.partition import TorchPartition
 from mmopt.plan import codes
 from mmopt.plan.layout import TILE
-from mmopt.step import exchange, matrices
-from mmopt.step.whole_matrices import Shards
 
 RANK, WORLD, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
 COUPLED = {**ADAM, "clip_grad_norm": 0.5, "sync_frequency": 2}

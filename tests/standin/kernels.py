@@ -6,8 +6,8 @@ from types import ModuleType
 import torch
 
 from mmopt import _cpu
-from mmopt.backend import triton
 from mmopt.codegen.cpp import digest
+from mmopt.engine import triton
 from mmopt.plan.layout import Phase
 
 from . import library

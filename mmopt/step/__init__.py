@@ -1,1 +1,0 @@
-"""Builds a step's launches from the plan, and runs them."""
