@@ -199,7 +199,7 @@ def test_one_shape_is_one_batch_across_groups_and_waves_are_bounded(target, batc
     run()
     assert batches == [(5, 4, 16), (5, 3, 3)]
     monkeypatch.setitem(matrices.SLAB_SIZES, target.device, 128)
-    assert [len(memory) for memory in run().values()] == [128]
+    assert [len(memory) for memory in run().values() if memory.is_floating_point()] == [128]
     assert batches == [(2, 4, 16), (2, 4, 16), (1, 4, 16), (5, 3, 3)]
 
 

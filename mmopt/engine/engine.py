@@ -112,7 +112,8 @@ class Engine:
         needs = _NEEDS[action] | _SYNC * syncs | _SLOW * pulls_back | _WRITES_GRAD * unscales
 
         write_back: Sequence[tuple[Tensor, Tensor]] = ()
-        found = (plan := self.plan) and plan.guard.read(inputs, needs, False)
+        plan = self.plan
+        found: GuardResult | None = plan.guard.read(inputs, needs, False) if plan else None
         if plan and found and not plan.storage_holds(inputs.options):
             found = None
         if not (plan and found) or found.suspects or found.stateless or found.overlapping:

@@ -73,7 +73,7 @@ class SlowPath:
             self.grad_copies[at] = laid_out_like(param, grad.detach(), dtype, copy=True)
 
     def make_state(self, checked: Sequence[int], stateless: list[int]) -> None:
-        plan, inputs, one_by_one = self._plan, self._inputs, []
+        plan, inputs, one_by_one = self._plan, self._inputs, list[int]()
         for at in checked:
             steps = self._needs & Need.RULE and self._grad(at) is not None
             is_new = steps and not inputs.state.get(inputs.params[at])

@@ -48,7 +48,7 @@ class GuardResult(NamedTuple):
     overlapping: list[int]
     """These share memory that kernels would write."""
     grads: Grads
-    state_tensors: list[Tensor]
+    state_tensors: list[Any]
     """This keeps them alive while kernels run, whatever another thread does to the state."""
     written: list[Tensor]
     on_device: list[tuple[int, Tensor]]
@@ -59,7 +59,8 @@ class GuardResult(NamedTuple):
 
 def layout_of(tensor: Any) -> tuple[Any, ...] | None:
     """None if it has no plain memory, as a sparse or lazy tensor has not."""
-    if not is_plain_type(type(tensor)):
+    kind: type = type(tensor)
+    if not is_plain_type(kind):
         shard = is_sharded(tensor) and layout_of(local(tensor))
         return (*shard, placement(tensor)) if shard else None
     try:
@@ -179,7 +180,7 @@ class Guard:
 
     def _bind(self, at: int, param: Tensor, entries: Sequence[Entry], values: list[Any]) -> None:
         row, spans = self._spec.args.rows[at], []
-        arrays = [(TensorRow.PARAM, param, FORMATS[param.dtype])]
+        arrays: list[tuple[int, Any, int]] = [(TensorRow.PARAM, param, FORMATS[param.dtype])]
         arrays += [(e.column, value, e.format) for e, value in zip(entries, values, strict=True)]
         for column, value, form in arrays:
             row[column] = 0

@@ -52,7 +52,7 @@ def _untraced_options(rule: Rule) -> list[Option]:
     """Torch code reads its own options, so these are read only to be checked."""
     found = []
     for key, default in rule.options.items():
-        if key != "lr" and rule.annotation(key, Range):
+        if key != "lr" and rule.annotation(key, Range) is not None:
             items = range(len(default)) if isinstance(default, tuple) else [-1]
             found += [Option(key, item, missing=0.0) for item in items]
     return found
