@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -26,8 +27,8 @@ NARROW = (torch.bfloat16, torch.float16)
 
 
 def parameters_of(groups: Groups) -> list[Tensor]:
-    """Every parameter, in order. An index into this list is a *position*."""
-    return list(chain.from_iterable(group["params"] for group in groups))
+    """Every parameter, in order."""
+    return list(chain.from_iterable(map(itemgetter("params"), groups)))
 
 
 def sharded_type() -> type | None:
