@@ -1,6 +1,7 @@
 """Steps captured in CUDA graphs."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -108,6 +109,33 @@ def test_a_graph_outlives_the_plan_that_it_was_captured_with(target):
     for param, expected in zip(params_of(graphed), params_of(eager), strict=True):
         assert_near(param, wide(expected))
     assert not torch.cat(litter).any()
+
+
+def test_state_that_is_dropped_stays_alive_until_the_graphs_are_released(target):
+    _, graphed = drop_ins(target)
+    graph = captured(graphed.step)
+    moment = weakref.ref(graphed.state[params_of(graphed)[0]]["exp_avg"])
+    graphed.state.clear()
+    litter = [torch.zeros(SHAPES[0], device="cuda") for _ in range(20)]
+    graph.replay()
+    assert moment() is not None
+    assert not torch.cat(litter).any()
+    graphed.release_graphs()
+    assert moment() is None
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_capturing_again_and_again_takes_no_more_memory(target, changes):
+    (_, graphed), taken = drop_ins(target), []
+    for count in range(1, 9):
+        if changes:
+            graphed.release_graphs()
+            graphed.param_groups[0]["lr"] = 0.1 / count
+        captured(graphed.step).replay()
+        gc.collect()
+        pinned = torch.cuda.host_memory_stats()["allocations.current"]
+        taken.append((pinned, torch.cuda.memory_allocated()))
+    assert taken[-1] == taken[1]
 
 
 def test_an_optimizer_that_is_freed_during_a_capture_does_no_harm(target):

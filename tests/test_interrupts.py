@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import faulthandler
 import signal
 import threading
 import weakref
@@ -121,6 +122,20 @@ def test_no_signal_is_lost_after_an_interrupt_between_handlers():
             assert len(heard) == moment
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_leaves_a_native_handler_in_place(target, kind, tmp_path):
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    with open(tmp_path / "log", "w") as log:
+        faulthandler.register(signal.SIGTERM, log, chain=True)
+        try:
+            run(kind, target, 2)
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            faulthandler.unregister(signal.SIGTERM)
+            signal.signal(signal.SIGTERM, before)
+    assert "test_interrupts.py" in (tmp_path / "log").read_text()
 
 
 def test_a_closure_can_be_interrupted(target):

@@ -100,6 +100,16 @@ def test_ctrl_c_between_steps_loses_nothing():
     assert_same(snapshot(interrupted), snapshot(steady))
 
 
+@pytest.mark.parametrize("name", ["adamw", "muon", "lamb"])
+def test_a_fused_step_allocates_no_tensor_once_it_is_planned(name):
+    """So it cannot run out of memory after it has written."""
+    give_grads(params := make_params([(8, 8), (160, 400)]))
+    (optimizer := mmopt.create(name, params, clip_grad_norm=1.0, backend="cpu")).step()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+    assert max(event.cpu_memory_usage for event in profile.events()) < 160 * 160
+
+
 def test_a_first_step_in_inference_mode_makes_usable_state():
     give_grads(params := make_params([(3,)]))
     optimizer = mmopt.AdamW(params, backend="torch")

@@ -75,6 +75,7 @@ class Guard {
     if (!PyDict_Check(walk.state.ptr()))
       throw py::type_error("an optimizer's state must be a dict");
     if (params.size() != positions_.size() || !switches_hold(options)) return py::none();
+    walk.grads = py::list(params.size());
     tensors_.rewind();
     spans_.clear(), stacked_.clear();
     for (size_t i = 0; i < model_count_; ++i) models_[i].has_grad = 0;
@@ -177,7 +178,8 @@ class Guard {
     const bool is_first = position.kind != Unplaced::kRepeated;
     const bool has_grad = !grad.is_none() && walk.needs & Need::kGrad && is_first;
     const int visits = is_first ? position.visits & walk.needs : 0;
-    walk.grads.append(has_grad ? grad : py::none());
+    PyList_SET_ITEM(walk.grads.ptr(), v.at,
+                    py::handle(has_grad ? grad.ptr() : Py_None).inc_ref().ptr());
     row(v.at).grad = NoGrad::kIdle;
     if (!has_grad && !visits) return true;
 
@@ -209,7 +211,7 @@ class Guard {
 
   int64_t operand(const Visit& v, const dlpack::Tensor& array, int64_t format, bool written) {
     const int64_t bytes = array.numel() * array.bits / 8, address = bytes ? array.address() : 0;
-    if (written && bytes && v.fused) spans_.push_back({address, address + bytes, v.at});
+    if (written && bytes && v.fused) spans_.emplace_back() = {address, address + bytes, v.at};
     return address | format << kFormatShift;
   }
 

@@ -148,7 +148,7 @@ class Engine:
             plan = self._place(inputs, frozenset())
             found = self._read(plan, inputs, needs, checked=False)
         if needs & Need.GRAD:  # The step keeps these gradients, whatever other threads do.
-            inputs = inputs._replace(grads=list(inputs.grads or found.grads))
+            inputs = inputs._replace(grads=list(inputs.grads) if inputs.grads else found.grads)
 
         slow = SlowPath(plan, inputs, needs)
         slow.make_state(slow.check(found.suspects), found.stateless)
@@ -162,7 +162,8 @@ class Engine:
         for at, copy in slow.grad_copies.items():
             grads[at] = copy
 
-        found = self._read(plan, inputs, needs, checked=True)
+        if found.suspects or found.stateless:
+            found = self._read(plan, inputs, needs, checked=True)
         if unfused := slow.unfused + found.overlapping:  # Blocks would race where tensors overlap.
             plan = self._place(inputs, plan.unfused | {id(inputs.params[at]) for at in unfused})
             found = self._read(plan, inputs, needs, checked=True)

@@ -5,7 +5,7 @@ changes: when the guard finds it outdated, the engine makes another.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -116,7 +116,7 @@ class Plan:
         self.class_of: Indices = np.array([at for at, _ in self._kinds] + [-1] * 3)[kind_of]
         noise = np.array([each.storage.noise for each in self.classes] + [0])
         rows[:, TensorRow.NOISE] = noise[self.class_of]
-        self.trained = {id(inputs.params[at]) for at, kind in enumerate(kind_of) if kind >= 0}
+        self.trained = set(map(id, compress(inputs.params, (self.class_of >= 0).tolist())))
         kinds = [kind for _, kind in self._kinds]
         spec = GuardSpec(self.args, starts, readers, kinds, kind_of, visits_of.tolist())
         self.guard = placing.guard_type(spec, inputs.params)
@@ -152,39 +152,44 @@ class Plan:
         return {self.classes[number].backend for number in set(used.tolist()) if number >= 0}
 
     def _place(self, inputs: StepInputs, placing: Placing) -> list[int]:
-        params, option_set_of = inputs.params, self.option_set_of.tolist()
-        wanted = [param.requires_grad or id(param) in placing.trained for param in params]
-        for at in (at for at, is_wanted in enumerate(wanted) if not is_wanted):
-            grad = params[at].grad if inputs.grads is None else inputs.grads[at]
-            # An average that has begun goes on, though its tensor was frozen since.
-            has_begun = _averages(inputs.options[at]) and AVERAGE in inputs.state.get(
-                params[at], ()
-            )
-            wanted[at] = grad is not None or has_begun
-        unfused = {at for at, param in enumerate(params) if id(param) in placing.unfused}
+        """Tensors with equal keys are placed alike, so only one of them is classified."""
+        params, ids = inputs.params, list(map(id, inputs.params))
+        frozen = {
+            at
+            for at, param in enumerate(params)
+            if not (param.requires_grad or ids[at] in placing.trained or _is_in_use(inputs, at))
+        }
+        unfused = {at for at, identity in enumerate(ids) if identity in placing.unfused}
         for bucket in self.buckets:
             # A frozen member counts in sync, and other ranks may train their members.
-            if bucket.remote is not None or any(wanted[at] for at in bucket.positions):
-                for at in bucket.positions:
-                    wanted[at] = True
+            if bucket.remote is not None or not frozen.issuperset(bucket.positions):
+                frozen.difference_update(bucket.positions)
                 if not (unfused.isdisjoint(bucket.positions) and self._is_fusable(bucket, inputs)):
                     unfused.update(bucket.positions)
 
-        kind_of: list[int] = []
-        known: dict[Any, int] = {}
-        seen: set[int] = set()
-        for at, (param, option_set) in enumerate(zip(params, option_set_of, strict=True)):
-            if id(param) in seen or not wanted[at]:
-                kind_of.append(Unplaced.REPEATED if id(param) in seen else Unplaced.FROZEN)
-            else:
-                key: Any = at  # An unusual tensor is classified by itself.
-                if _is_usual(param) and at not in unfused and not self.rules[option_set].whole:
-                    key = option_set, param.dtype, param.device, param.numel() < LEAST_CODED
-                if key not in known:
-                    known[key] = self._classify(inputs, at, at not in unfused, placing)
-                kind_of.append(known[key])
-            seen.add(id(param))
-        return kind_of
+        keys: list[Any] = [
+            (option_set, param.dtype, param.device, param.numel() < LEAST_CODED)
+            if _is_usual(param) and not self.rules[option_set].whole
+            else at
+            for at, (param, option_set) in enumerate(
+                zip(params, self.option_set_of.tolist(), strict=True)
+            )
+        ]
+        for at in unfused:
+            keys[at] = at
+        for at in frozen:
+            keys[at] = "frozen"
+        if len(set(ids)) < len(ids):
+            first = {identity: at for at, identity in reversed(list(enumerate(ids)))}
+            keys = [key if first[ids[at]] == at else "repeated" for at, key in enumerate(keys)]
+        examples: dict[Any, int] = {}
+        example_of = list(map(examples.setdefault, keys, range(len(keys))))
+        unplaced = {"frozen": Unplaced.FROZEN, "repeated": Unplaced.REPEATED}
+        kinds = {
+            at: unplaced.get(key) or self._classify(inputs, at, at not in unfused, placing)
+            for key, at in examples.items()
+        }
+        return list(map(kinds.__getitem__, example_of))
 
     def _classify(self, inputs: StepInputs, position: int, fusable: bool, placing: Placing) -> int:
         param, options = inputs.params[position], inputs.options[position]
@@ -232,6 +237,14 @@ class Plan:
 
 def _averages(options: Group) -> bool:
     return options.get("ema_decay") is not None
+
+
+def _is_in_use(inputs: StepInputs, position: int) -> bool:
+    """For a frozen tensor. An average that began before it was frozen goes on."""
+    param = inputs.params[position]
+    if (param.grad if inputs.grads is None else inputs.grads[position]) is not None:
+        return True
+    return _averages(inputs.options[position]) and AVERAGE in inputs.state.get(param, ())
 
 
 def _is_usual(param: Tensor) -> bool:

@@ -5,9 +5,9 @@ An index into these lists is a *position*.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, repeat
-from operator import itemgetter
+from functools import partial, reduce
+from itertools import repeat
+from operator import iadd, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -78,7 +78,7 @@ class StepInputs(NamedTuple):
     ) -> "StepInputs":
         """Flattens an optimizer's parameter groups."""
         params, sizes = parameters_of(groups), map(len, map(itemgetter("params"), groups))
-        options: list[Group] = list(chain.from_iterable(map(repeat, groups, sizes)))
+        options: list[Group] = reduce(iadd, map(repeat, groups, sizes), [])
         return StepInputs(params, options, state, structure, partial(label_of, groups), grads)
 
     def unstacked(self) -> "StepInputs":

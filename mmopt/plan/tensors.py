@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from functools import cache
-from itertools import chain
-from operator import itemgetter
+from functools import cache, reduce
+from operator import iadd, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -28,7 +27,7 @@ NARROW = (torch.bfloat16, torch.float16)
 
 def parameters_of(groups: Groups) -> list[Tensor]:
     """Every parameter, in order."""
-    return list(chain.from_iterable(map(itemgetter("params"), groups)))
+    return reduce(iadd, map(itemgetter("params"), groups), [])
 
 
 def sharded_type() -> type | None:

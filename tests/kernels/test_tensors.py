@@ -449,3 +449,46 @@ def test_peers_follow_their_names_when_a_group_is_reordered(target):
     for key in ("params", "param_names"):
         optimizer.param_groups[0][key].reverse()
     run_beside_reference(optimizer, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("adamw", "ema_decay", 999),
+        ("adamw", "ema_decay", -1.0),
+        ("adamw", "betas", (1.0, 0.999)),
+        ("adamw", "betas", (0.9, 99.9)),
+        ("adamw", "lr", float("inf")),
+        ("adamw", "eps", torch.tensor(-1.0)),
+        ("ranger", "k", 2.5),
+        ("adamp", "betas", (0.9, 1.5)),
+    ],
+)
+def test_an_option_that_is_edited_out_of_its_range_raises(target, name, key, value):
+    give_grads(params := make_params([(4, 3)], target.device))
+    (optimizer := mmopt.create(name, params, ema_decay=0.9, backend=target.backend)).step()
+    before, (group,) = snapshot(optimizer), optimizer.param_groups
+    group[key], old = value, group[key]
+    with pytest.raises(ValueError, match=f"{key}.* must be"):
+        optimizer.step()
+    group[key] = old
+    assert_same(snapshot(optimizer), before)
+
+
+def test_state_is_widened_when_a_momentum_is_raised_beyond_8_bits(target):
+    give_grads(params := make_params([(4096,)], target.device))
+    (optimizer := adamw(params, target, state_dtype="int8")).step()
+    for beta, dtype in ((0.95, torch.uint8), (0.999, torch.float32), (0.9, torch.uint8)):
+        optimizer.param_groups[0]["betas"] = (beta, 0.999)
+        optimizer.step()
+        assert optimizer.state[params[0]]["exp_avg"].dtype == dtype
+
+
+def test_tensors_that_are_frozen_by_turns_keep_the_plan(target):
+    optimizer, plans = adamw(params := make_params([(4,), (5,)], target.device), target), []
+    for step in range(5):
+        for index, param in enumerate(params):
+            param.requires_grad_(index == step % 2)
+        run_beside_reference(optimizer, steps=1)
+        plans.append(optimizer._engine.plan)
+    assert len(set(plans[1:])) == 1
