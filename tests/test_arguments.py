@@ -67,7 +67,12 @@ def test_rule_options(name, options, message):
         ({"reduction": "max"}, "reduction must be"),
         ({"overrides": {"*.Bias": {"lr": 0}}}, r"'\*.Bias' matches no"),
         ({"overrides": {"*": {"rate": 0}}}, r"sets \['rate'\]"),
-        ({"overrides": {"*": {"lr_scale": -1}}}, "lr_factor must be"),
+        ({"overrides": {"*": {"lr_factor": -1}}}, "lr_factor must be"),
+        ({"overrides": {"*": {"lr_scale": 1}}}, r"sets \['lr_scale'\]"),
+        ({"lr": [0.1, 0.2, 0.3]}, "one for each of the 2 models, not 3"),
+        ({"lr": {"z": 0.1}}, r"lr names \['z'\]"),
+        ({"lr": [0.1, -1]}, "lr must be"),
+        ({"momentum": {"a": 0.9}}, "AdamW: .*'momentum'"),
         ({"rule": "sgd", "betas": (0.9, 0.99)}, "SGD: .*'betas'"),
     ],
 )

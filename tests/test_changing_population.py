@@ -52,6 +52,9 @@ def test_a_copy_goes_on_like_its_source(wrapped):
         lambda o: lr_scheduler.LambdaLR(o, lambda t: 1 / (1 + t)),
         lambda o: lr_scheduler.CosineAnnealingLR(o, 9, eta_min=0.01),
         lambda o: lr_scheduler.OneCycleLR(o, [g["lr"] for g in o.param_groups], total_steps=20),
+        lambda o: lr_scheduler.SequentialLR(
+            o, [lr_scheduler.LinearLR(o, total_iters=4), lr_scheduler.StepLR(o, 1)], [5]
+        ),
         lambda o: MultiModelScheduler(o, 9, 2),
     ],
 )
@@ -60,8 +63,8 @@ def test_schedulers_keep_giving_each_model_its_own_rate(schedule):
     schedulers = [schedule(whole), schedule(changing)]
     for step in range(7):
         if step == 3:
-            changing.remove_model("a")
-            changing.add_model("c", net(), lr=RATES["c"])
+            changing.remove_model("a", schedulers=schedulers[1:])
+            changing.add_model("c", net(), lr=RATES["c"], schedulers=schedulers[1:])
         for name, (group,) in changing.model_param_groups.items():
             assert group["lr"] == pytest.approx(whole.model_param_groups[name][0]["lr"])
         for scheduler in schedulers:
@@ -73,13 +76,91 @@ def test_timms_schedulers_follow_too():
     from timm.scheduler import CosineLRScheduler
 
     optimizer = sweep({name: net() for name in "ab"})
-    scheduler = CosineLRScheduler(optimizer, 4, warmup_t=1)
+    scheduler = CosineLRScheduler(optimizer, 4, warmup_t=2, warmup_lr_init=0.1)
+    optimizer.remove_model("a", schedulers=[scheduler])
+    optimizer.add_model("c", net(), lr=RATES["c"], schedulers=[scheduler])
+    for epoch, rates in ((2, [0.1, 0.15]), (1, [0.15, 0.2])):
+        scheduler.step(epoch)
+        assert [group["lr"] for group in optimizer.param_groups] == pytest.approx(rates)
+
+
+class OwnScheduler(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.factors = [1.0] * len(optimizer.param_groups)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * factor for rate, factor in zip(self.base_lrs, self.factors, strict=True)]
+
+
+def test_a_scheduler_that_cannot_follow_is_refused():
+    optimizer, other = (sweep({name: net() for name in "abc"}) for _ in range(2))
+    scheduler, before = OwnScheduler(optimizer), snapshot(optimizer)
+    for schedulers, message in [
+        (None, r"pass schedulers=\[scheduler\]"),
+        ([scheduler], "OwnScheduler.factors may have an entry for each group"),
+        ([lr_scheduler.StepLR(other, 1)], "not a scheduler of this optimizer"),
+    ]:
+        with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+            optimizer.remove_model("a", schedulers=schedulers)
+        with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+            optimizer.add_model("d", net(), schedulers=schedulers)
+    assert_same(snapshot(optimizer), before)
+    optimizer.remove_model("a", schedulers=[])
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_mmopts_scheduler_need_not_be_listed(copied):
+    scheduler = MultiModelScheduler(sweep({name: net() for name in "ab"}), 9, 0, min_lr_ratio=1)
+    scheduler = copy.deepcopy(scheduler) if copied else scheduler
+    scheduler.optimizer.remove_model("a")
+    assert scheduler.base_lrs == scheduler.get_last_lr() == [RATES["b"]]
+
+
+def test_a_copy_goes_into_the_targets_own_tensors():
+    models = {name: net() for name in "abc"}
+    optimizer = MultiModelOptimizer(models, sharing_ratio=0, ema_decay=0.9)
+    for _ in range(2):
+        give_grads([*models["a"].parameters(), *models["b"].parameters()])
+        optimizer.step()
+
+    def addresses():
+        states = (optimizer.state[param].values() for param in models["b"].parameters())
+        return [t.data_ptr() for each in (*states, models["b"].state_dict().values()) for t in each]
+
+    before = addresses()
+    for source in "ac":  # "c" has taken no step, so its copy starts afresh.
+        optimizer.copy_model(source, "b")
+        give_grads(*(list(models[name].parameters()) for name in (source, "b")))
+        optimizer.step()
+        assert_same(models[source].state_dict(), models["b"].state_dict())
+        assert addresses() == before
+
+
+def test_a_copy_between_rules_is_refused():
+    models = {name: net() for name in "ab"}
+    train(optimizer := MultiModelOptimizer(models, overrides={"a.*": {"rule": "lion"}}))
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="trained by lion in 'a', and by adamw in 'b'"):
+        optimizer.copy_model("a", "b")
+    assert_same(snapshot(optimizer), before)
+
+
+def test_a_trunk_has_one_models_options_only_while_it_is_that_models():
+    trunk = nn.Linear(3, 3)
+    optimizer = sweep({name: nn.Sequential(trunk, net()) for name in "ab"}, lr=1.0)
+
+    def rate():
+        (group,) = (g for g in optimizer.param_groups if trunk.bias in set(g["params"]))
+        return group["lr"]
+
+    assert rate() == 1
     optimizer.remove_model("a")
-    optimizer.add_model("c", net(), lr=RATES["c"])
-    scheduler.step(2)
-    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.1, 0.15])
-    scheduler.step(0)
-    assert [group["lr"] for group in optimizer.param_groups] == [0, 0]
+    assert rate() == RATES["b"]
+    optimizer.add_model("c", nn.Sequential(trunk, net()), lr=0.0)
+    assert rate() == 1
+    with pytest.raises(ValueError, match="globs that fit them all"):
+        MultiModelOptimizer(optimizer.models, overrides={"b.0.*": {"lr": 0}})
 
 
 @pytest.mark.parametrize("names", ["ab", "abc"])
@@ -141,7 +222,7 @@ def test_a_change_that_raises_has_changed_nothing(change, message):
 def test_limits_by_name_are_saved_and_follow_the_members():
     optimizer = sweep({name: net() for name in "ab"}, clip_grad_norm={"b": 2})
     optimizer.add_model("c", net(), clip_grad_norm=3)
-    assert optimizer._clip_limits() == [None, 2, 3, None]
+    assert optimizer.clip_grad_norm == {"b": 2, "c": 3}
     optimizer.remove_model("b")
     (resumed := sweep(optimizer.models)).load_state_dict(through_disk(optimizer.state_dict()))
     assert resumed.clip_grad_norm == {"c": 3}

@@ -482,10 +482,12 @@ def test_fabrics_wrapper_refuses_a_step_inside_ema_weights(wrap):
         optimizer.step()
 
 
-def test_fabrics_wrapper_cannot_change_a_populations_models():
+def test_fabrics_wrapper_changes_the_population_inside_it():
     from lightning import Fabric
 
     inner = mmopt.MultiModelOptimizer({name: nn.Linear(3, 2) for name in "abc"})
-    with pytest.raises(RuntimeError, match="the optimizer inside"):
-        Fabric(accelerator="cpu").setup_optimizers(inner).remove_model("a")
-    assert list(inner.models) == ["a", "b", "c"]
+    wrapper = Fabric(accelerator="cpu").setup_optimizers(inner)
+    wrapper.remove_model("a")
+    wrapper.pause_model("b")
+    wrapper.sharing_ratio = 0.5
+    assert (list(inner.models), inner.paused, inner.sharing_ratio) == (["b", "c"], {"b"}, 0.5)

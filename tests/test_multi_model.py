@@ -237,13 +237,27 @@ def test_averaged_state_dict():
             model(torch.randn(4, 8))
     merged = MultiModelOptimizer(
         {"a": torch.compile(a), "b": b}, model_weights={"b": 3}
-    ).averaged_state_dict()
+    ).averaged_state_dict(update_bn=False)
     expected = {
         k: 0.25 * v + 0.75 * b.state_dict()[k] if v.ndim else v for k, v in a.state_dict().items()
     }
     torch.testing.assert_close(merged, expected)
     assert merged["1.num_batches_tracked"].data_ptr() != a[1].num_batches_tracked.data_ptr()
     assert not any(value.requires_grad for value in merged.values())
+
+
+def test_batch_norm_statistics_are_recomputed_for_the_mean_or_it_is_refused():
+    models, batches = relatives(), torch.randn(3, 8, 8)
+    optimizer = MultiModelOptimizer(models)
+    models["b"][0].weight.data += 0.05
+    (expected := mlp()).load_state_dict(optimizer.averaged_state_dict())  # They are still equal.
+    models["a"](batches[0])
+    before = copy.deepcopy(models["a"].state_dict())
+    with pytest.raises(ValueError, match=r"'1.running_mean'.* update_bn=batches"):
+        optimizer.averaged_state_dict()
+    torch.optim.swa_utils.update_bn(batches, expected)
+    torch.testing.assert_close(optimizer.averaged_state_dict(batches), expected.state_dict())
+    assert_same(models["a"].state_dict(), before)
 
 
 def test_averaging_uses_master_weights():
@@ -307,7 +321,7 @@ def factors(optimizer):
 
 def test_a_default_rate_factor_follows_the_weights_through_a_checkpoint():
     def make():
-        return MultiModelOptimizer(relatives(3), overrides={"b.*": {"lr_scale": 1.0}})
+        return MultiModelOptimizer(relatives(3), overrides={"b.*": {"lr_factor": 1.0}})
 
     optimizer = make()
     optimizer.param_groups[2]["lr_factor"] = 0.25
@@ -319,7 +333,8 @@ def test_a_default_rate_factor_follows_the_weights_through_a_checkpoint():
     assert (resumed.clip_grad_norm, resumed.sync_frequency) == (0.5, 7)
     resumed.model_weights = {}
     assert factors(resumed) == [1, 1, 0.25]
-    assert not any("lr_scale" in group for group in resumed.param_groups)
+    with pytest.raises(ValueError, match="lr_factor, not lr_scale"):
+        resumed.add_param_group({"params": make_params([(1,)]), "lr_scale": 0.5})
 
 
 def test_a_glob_that_starts_with_a_name_is_for_that_model():
@@ -354,15 +369,10 @@ def test_a_few_weights_are_too_few_to_call_models_strangers():
     assert mmopt.MultiModelOptimizer(models).averaged_state_dict().keys() == {"weight", "bias"}
 
 
-def test_strangers_warn_when_averaged_and_when_synced_after_training():
+def test_strangers_warn_when_averaged():
     models = {name: nn.Linear(32, 32) for name in "abcde"}
-    assert warnings_of(models, sync_frequency=9) == []
-    with pytest.warns(UserWarning, match="score at chance"):
+    with pytest.warns(UserWarning, match=r"\['a', 'b', 'c'\] and 2 more are uncorrelated"):
         MultiModelOptimizer(models).averaged_state_dict()
-    for model in models.values():
-        model.weight.data += 0.1 * torch.randn(32, 2) @ torch.randn(2, 32)
-    (message,) = warnings_of(models, sync_frequency=9)
-    assert "['a', 'b', 'c'] and 2 more are uncorrelated" in message
 
 
 def test_a_long_window_of_bfloat16_gradients_is_summed_exactly():

@@ -371,7 +371,7 @@ def test_a_stack_steps_as_its_members_would(target, exact, rule):
     options = {
         **ADAM,
         **rule,
-        "overrides": {"*.bias": {"rule": "adamw"}},
+        "sharing_ratio": 0.2,
         "backend": target.backend,
     }
     stacked, apart = (mmopt.MultiModelOptimizer(each, **options) for each in (stack, members))

@@ -128,7 +128,12 @@ class FusedOptimizer(Optimizer):
                 loss = closure()
         if self.param_groups and "max_momentum" in self.param_groups[0]:
             group_rules.follow_cycled_momentum(self.param_groups, self.defaults)
-        self._update()
+        try:
+            self._update()
+        except BaseException:
+            # A GradScaler would leave these behind, and multiply its next scale by this one.
+            vars(self).pop("grad_scale", None), vars(self).pop("found_inf", None)
+            raise
         return loss
 
     @contextmanager

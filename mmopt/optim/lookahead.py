@@ -92,7 +92,7 @@ class Lookahead(Optimizer):
             self.clip_grad_norm = clip_grad_norm
         self._grad_norm: Tensor | None = None
         self.defaults = {"k": k, "alpha": alpha, **optimizer.defaults}
-        self.state = defaultdict(dict)
+        self.state = vars(optimizer)["_slow_state"] = defaultdict(dict)
         for group in self.param_groups:
             group.update(self._settings(), counter=0, lookahead_steps=0)
         self._engine = Engine(backend)

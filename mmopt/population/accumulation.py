@@ -1,25 +1,22 @@
 """Gradients summed over a window of steps, in the optimizer's state."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..optim.checkpoint import damaged
-from ..plan.problems import grad_problem, label_of
+from ..plan.problems import grad_problem
 from ..plan.state import EntryChecker
-from ..plan.tensors import Groups, State, local, parameters_of, placement
+from ..plan.structure import Grads, StepInputs
+from ..plan.tensors import is_sharded, local, placement
 from ..rules.definition import Group, Rule
 
-SUM, BATCHES = "grad_sum", "grad_count"
-
-
-def sums(params: Sequence[Tensor], state: State) -> list[Tensor | None]:
-    """None for a tensor that has had no gradient in this window."""
-    found = (state.get(param, {}) for param in params)
-    return [entries[SUM] if entries.get(BATCHES) else None for entries in found]
+KEYS = SUM, BATCHES = "grad_sum", "grad_count"
 
 
 def _wide(*dtypes: torch.dtype) -> torch.dtype:
@@ -27,69 +24,115 @@ def _wide(*dtypes: torch.dtype) -> torch.dtype:
     return reduce(torch.promote_types, dtypes, torch.float32)
 
 
-def take_gradients(
-    rule_of: Callable[[Group], Rule],
-    groups: Groups,
-    state: State,
-    grad_scale: Tensor | float,
-    found_inf: Tensor | float,
-) -> None:
-    """Adds each `.grad` to its sum, unscaled, and sets it to None. An overflow adds nothing.
+class Window:
+    """One call's view of the sums. Those of paused models stay as they are."""
 
-    Reading a GradScaler's tensors waits for the GPU, as the scaler would if it unscaled.
-    """
-    params: list[Any] = parameters_of(groups)
-    if found_inf:
-        for param in params:
+    def __init__(self, inputs: StepInputs, paused: Collection[str]) -> None:
+        self._inputs, self._state = inputs, inputs.state
+        pairs = enumerate(zip(inputs.params, inputs.options, strict=True))
+        self._active = {at: param for at, (param, g) in pairs if g["model_name"] not in paused}
+
+    def sums(self) -> Grads:
+        """None for a tensor that has had no gradient in this window."""
+        found = (self._state.get(param, {}) for param in self._inputs.params)
+        return [entries[SUM] if entries.get(BATCHES) else None for entries in found]
+
+    def resets(self) -> list[Any]:
+        """The calls that start a new window."""
+        found = (self._state.get(param, {}) for param in self._active.values())
+        return [partial(entries.__setitem__, BATCHES, 0) for entries in found if BATCHES in entries]
+
+    def drop_gradients(self) -> None:
+        for param in self._inputs.params:
             param.grad = None
-        return
-    unscale = 1 / float(grad_scale)
-    taken = {}
-    for position, param in enumerate(params):
-        if (grad := param.grad) is None:
-            continue
+
+    @torch.no_grad()
+    def take_gradients(self, rule_of: Callable[[Group], Rule], unscale: float) -> None:
+        """Adds each `.grad` to its sum and sets it to None, once all have been checked."""
+        taken = [
+            (param, *self._sum_and_gradient(position, param, rule_of))
+            for position, param in self._active.items()
+            if param.grad is not None
+        ]
+        if stale := [local(t) for p, t, _ in taken if not self._state.get(p, {}).get(BATCHES)]:
+            torch._foreach_zero_(stale)
+        if taken:
+            totals, grads = [local(t) for _, t, _ in taken], [local(g) for _, _, g in taken]
+            torch._foreach_add_(totals, grads, alpha=unscale)
+        for param, total, _ in taken:
+            entries = self._state.setdefault(param, {})
+            entries[SUM], entries[BATCHES] = total, entries.get(BATCHES, 0) + 1
+        self.drop_gradients()
+
+    def _sum_and_gradient(
+        self, position: int, param: Any, rule_of: Callable[[Group], Rule]
+    ) -> tuple[Tensor, Tensor]:
+        grad, label = param.grad, self._inputs.label
         if grad.is_sparse or grad.shape != param.shape:
-            owner = next(g for g in groups if any(p is param for p in g["params"]))
-            if problem := grad_problem(rule_of(owner), param, grad):
-                raise RuntimeError(f"the gradient of {label_of(groups, position)} {problem}")
+            if problem := grad_problem(rule_of(self._inputs.options[position]), param, grad):
+                raise RuntimeError(f"the gradient of {label(position)} {problem}")
             grad = grad.to_dense()
         if placement(grad) != placement(param):
             grad = grad.redistribute(param.device_mesh, param.placements)
-        total, dtype = state.get(param, {}).get(SUM), _wide(param.dtype, grad.dtype)
-        with torch.inference_mode(False):  # or it could never be added to outside that mode
-            if total is None:
-                total = torch.zeros_like(param, dtype=dtype)
-            elif (total.shape, total.dtype, total.device) != (grad.shape, dtype, grad.device):
-                checker = EntryChecker(param, label_of(groups, position), loading=False)
-                total = checker.tensor(SUM, total, dtype)
-        taken[param] = total, grad
-
-    if not taken:
-        return
-    totals, grads = ([local(t) for t in column] for column in zip(*taken.values(), strict=True))
-    stale = [t for p, t in zip(taken, totals, strict=True) if not state.get(p, {}).get(BATCHES)]
-    with torch.no_grad():
-        if stale:
-            torch._foreach_zero_(stale)
-        torch._foreach_add_(totals, grads, alpha=unscale)
-    for param, (total, _) in taken.items():
-        entries = state.setdefault(param, {})
-        entries[SUM], entries[BATCHES] = total, entries.get(BATCHES, 0) + 1
-        param.grad = None
+        total, dtype = self._state.get(param, {}).get(SUM), _wide(param.dtype, grad.dtype)
+        if total is None or (total.shape, total.dtype, total.device) != (
+            (grad.shape, dtype, grad.device)
+        ):
+            with torch.inference_mode(False):  # Otherwise it could not be added to outside that.
+                total = torch.zeros_like(param, dtype=dtype) if total is None else total
+                total = EntryChecker(param, label(position), False).tensor(SUM, total, dtype)
+        return total, grad
 
 
-def window_resets(state: State) -> list[Any]:
-    """The calls that start a new window."""
-    counting = (each for each in state.values() if isinstance(each, dict) and BATCHES in each)
-    return [partial(each.__setitem__, BATCHES, 0) for each in counting]
-
-
-def loaded_entries(param: Tensor, saved: Group, label: str) -> Mapping[str, Any]:
+def loaded_entries(param: Tensor, saved: Group, label: str) -> dict[str, Any]:
     if SUM not in saved and BATCHES not in saved:
         return {}
-    batches = saved.get(BATCHES)
+    total, batches = saved.get(SUM), saved.get(BATCHES)
     if not isinstance(batches, int) or batches < 0:
         raise damaged(f"state {BATCHES!r} of {label} is {batches!r}, which is not a count")
-    total = saved.get(SUM)
     dtype = _wide(param.dtype, param.grad_dtype or getattr(total, "dtype", param.dtype))
     return {SUM: EntryChecker(param, label, True).tensor(SUM, total, dtype), BATCHES: batches}
+
+
+class NoSyncCheck:
+    """Refuses to take gradients out of `.grad` before DDP has averaged them."""
+
+    def __init__(self) -> None:
+        self._timings: dict[int, list[int]] = {}
+
+    def __call__(self, models: Mapping[str, Any], params: list[Tensor], group: Any) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            return
+        if dist.get_world_size() == (1 if group is None else dist.get_world_size(group)):
+            return  # No other rank can hold a replica.
+        unseen = {
+            param
+            for param in params
+            if param.grad is not None
+            and not (is_sharded(param) or getattr(param, "_fsdp_flattened", False))
+        }
+        modules = nn.ModuleList(model for model in models.values() if isinstance(model, nn.Module))
+        for wrapper in modules.modules():
+            if isinstance(wrapper, DistributedDataParallel):
+                held = unseen.intersection(wrapper.parameters())
+                unseen -= held
+                if self._skipped_averaging(wrapper) and held:
+                    raise RuntimeError(
+                        "these gradients were made under no_sync(), and step() would take them out "
+                        "of .grad before DDP averages them. Drop no_sync(), or leave out "
+                        "gradient_accumulation_steps and call step() only after the last batch."
+                    )
+        if unseen:
+            raise RuntimeError(
+                "among several ranks, gradient_accumulation_steps has to see each model's DDP "
+                "wrapper, to know of no_sync(). Pass the wrappers as the models, or leave the "
+                "option out and call step() only after the last batch."
+            )
+
+    def _skipped_averaging(self, wrapper: Any) -> bool:
+        # A forward pass under no_grad clears the flag too. The reducer's timings tell the two
+        # apart, since every backward pass that it averages renews them.
+        timings = wrapper.reducer.get_backward_stats()
+        is_renewed = any(timings) and timings != self._timings.get(id(wrapper))
+        self._timings[id(wrapper)] = timings
+        return not wrapper.require_forward_param_sync and not is_renewed

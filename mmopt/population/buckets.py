@@ -1,76 +1,133 @@
 """Which tensors are peers, in this process and across ranks."""
 
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..optim.options import check_choice
 from ..plan.structure import Peers, Remote
 from ..plan.tensors import Groups, memory_order, real, working_dtype
 from ..rules.definition import Group, Rule
 from ..rules.trace import trace
+from .groups import Name
+from .members import WRAPPERS, named_parameters, shortened
 
-Name: TypeAlias = tuple[str, str]
-"""A model's name and a parameter's."""
+Matcher: TypeAlias = Callable[[str, str, Tensor], Hashable | None]
 Offer: TypeAlias = Mapping[Hashable, list[tuple[Name, Remote]]]
-"""One rank's buckets, by key: each member, and how it would travel by itself."""
+"""One rank's buckets, by key: each member, and the form in which it would be sent."""
+
+_FAMILIES = ("bert", "gpt", "transformer")
+_ROLES = {
+    **dict.fromkeys(("query", "key", "value"), "attention"),
+    **dict.fromkeys(("dense", "fc", "ffn"), "ffn"),
+    **{role: role for role in ("embedding", "norm", "bias")},
+}
 
 
-@dataclass
-class BucketMap:
-    keys: dict[str, dict[str, Hashable]]
-    """By local model and parameter name, so that tensors may be swapped for others."""
-    process_group: Any = None
-    spanning: dict[Hashable, tuple[Remote, list[Name]]] = field(default_factory=dict)
-    """The buckets with members on several ranks, in an order common to all."""
+class Buckets:
+    """A bucket is the tensors with one key and one shape."""
+
+    def __init__(self, match: str | Matcher, models: Mapping[str, Any]) -> None:
+        if not callable(match):
+            check_choice("match", match, ("name", "role"))
+        self.match: str | Matcher | None = match
+        self.keys = {name: self.keys_of(name, model) for name, model in models.items()}
+        """By model and parameter name, since a wrapper may swap the groups' tensors for others."""
+        self._spanning: dict[Hashable, tuple[Remote, list[Name]]] = {}
+        """The buckets with members on several ranks, in an order common to all."""
+
+    def __deepcopy__(self, memo: Any) -> "Buckets":
+        copy = object.__new__(Buckets)
+        vars(copy).update(vars(self), keys=dict(self.keys))
+        return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An optimizer pickles even if `match` is a lambda. Only `add_model` needs it again."""
+        try:
+            pickle.dumps(self.match)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return vars(self) | {"match": None}
+        return vars(self)
+
+    def keys_of(self, model_name: str, model: Any) -> dict[str, Hashable]:
+        if self.match is None:
+            raise RuntimeError("`match` was lost in pickling: define it at a module's top level")
+        named = dict(named_parameters(model_name, model))
+        keys: list[Any]
+        if callable(self.match):
+            keys = [self.match(model_name, name, param) for name, param in named.items()]
+        elif self.match == "role":
+            keys = list(map(_role, named))
+        else:
+            prefix = _base_prefix(model)
+            keys = shortened(named, lambda name: name.removeprefix(prefix))
+        return {name: key for name, key in zip(named, keys, strict=True) if key is not None}
 
     def _members(self, groups: Groups) -> Iterator[tuple[Hashable, int, Name, Tensor]]:
         first = 0
         for group in groups:
             model = group["model_name"]
-            if group["share"] and model in self.keys:
-                pairs = zip(group["param_names"], group["params"], strict=True)
-                for position, (name, param) in enumerate(pairs, first):
-                    if name in self.keys[model]:
-                        yield self.keys[model][name], position, (model, name), param
+            keys = self.keys.get(model, {}) if group["share"] else {}
+            pairs = zip(group["param_names"], group["params"], strict=True)
+            for position, (name, param) in enumerate(pairs, first):
+                if name in keys:
+                    key = keys[name], tuple(param.shape), param.is_complex()
+                    yield key, position, (model, name), param
             first += len(group["params"])
 
     def offer(self, groups: Groups, rule_of: Callable[[Group], Rule]) -> Offer:
         rules = [rule_of(group) for group in groups for _ in group["params"]]
         buckets = defaultdict(list)
         for key, position, name, param in self._members(groups):
-            rule = rules[position]
+            rule, values = rules[position], real(param)
             whole = bool(rule.whole or rule.applied_by or trace(rule).sums)
-            pairs, dtype = real(param), working_dtype(param.dtype)
-            buckets[key].append(
-                (name, Remote(tuple(pairs.shape), dtype, memory_order(pairs), whole))
-            )
+            shape, dtype = tuple(values.shape), working_dtype(param.dtype)
+            buckets[key].append((name, Remote(shape, dtype, memory_order(values), whole)))
         return buckets
 
     def join(self, ranks: list[Offer]) -> None:
         offers = defaultdict(list)
-        for theirs in ranks:
-            for key, members in theirs.items():
+        for offer in ranks:
+            for key, members in offer.items():
                 offers[key].append(members)
         for key, by_rank in offers.items():
             if len(by_rank) > 1:
                 names, remotes = zip(*(member for each in by_rank for member in each), strict=True)
                 widest = max((remote.dtype for remote in remotes), key=lambda dtype: dtype.itemsize)
                 whole = any(remote.whole for remote in remotes)
-                self.spanning[key] = remotes[0]._replace(dtype=widest, whole=whole), list(names)
+                self._spanning[key] = remotes[0]._replace(dtype=widest, whole=whole), list(names)
 
-    def buckets(self, groups: Groups) -> list[tuple[Peers, list[Name]]]:
-        """Those with two or more members, and the members' names on all ranks."""
-        found: dict[Hashable, list[tuple[int, Name]]] = {key: [] for key in self.spanning}
-        for key, position, name, param in self._members(groups):
-            # Shapes are those of today: a layer may have been resized since the keys were made.
-            live = (key[0], tuple(param.shape), param.is_complex())  # type: ignore[index]
-            found.setdefault(live, []).append((position, name))
-        buckets = []
+    def _found(self, groups: Groups) -> Iterator[tuple[Peers, list[Name]]]:
+        found: dict[Hashable, list[tuple[int, Name]]] = {key: [] for key in self._spanning}
+        for key, position, name, _ in self._members(groups):
+            found.setdefault(key, []).append((position, name))
         for key, members in found.items():
-            remote, names = self.spanning.get(key, (None, [name for _, name in members]))
+            remote, names = self._spanning.get(key, (None, [name for _, name in members]))
             if len(names) > 1:
-                buckets.append((Peers([position for position, _ in members], remote), names))
-        return buckets
+                yield Peers([position for position, _ in members], remote), names
+
+    def peers(self, groups: Groups) -> list[Peers]:
+        """The buckets that have two or more members."""
+        return [peers for peers, _ in self._found(groups)]
+
+    def names(self, groups: Groups) -> list[list[Name]]:
+        """Their members' names, on all ranks."""
+        return [list(names) for _, names in self._found(groups)]
+
+
+def _base_prefix(model: Any) -> str:
+    """What a transformers model with a head puts before the names of its base."""
+    while isinstance(model, nn.Module):
+        if prefix := getattr(model, "base_model_prefix", None):
+            return f"{prefix}."
+        model = next((child for name, child in model.named_children() if name in WRAPPERS), None)
+    return ""
+
+
+def _role(name: str) -> Hashable:
+    family = next((family for family in _FAMILIES if family in name), "unknown")
+    roles = (role for part, role in _ROLES.items() if part in name)
+    return family, next(roles, name.rpartition(".")[2])

@@ -1,18 +1,19 @@
-"""Compares and averages the models' weights, piece by piece and across ranks."""
+"""Compares and averages the models' weights, across ranks too."""
 
+import copy
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import swa_utils
 
-from ..fallback.member import piece_size
-from ..fallback.pool import Pool
+from ..plan.layout import POOL_LIMIT
 from ..plan.state import join_master
-from ..plan.storage import MASTERS
+from ..plan.storage import MASTER_KEYS
 from ..plan.structure import Peers
 from ..plan.tensors import (
     Groups,
@@ -25,166 +26,234 @@ from ..plan.tensors import (
     sharding,
     widest_dtype,
 )
-from .across_ranks import across_ranks
-from .models import unwrapped_state_dict
-from .pieces import Piece, pieces
+from .members import SELF_REMOVING
 from .ranks import gather
 
+_PIECE = 1 << 20
+"""Elements that are summed at a time, which bounds the float64 temporaries."""
 _SAMPLED_BUCKETS, _SAMPLED_ELEMENTS = 64, 4096
-_LEAST_TELLING = 64
-"""Elements. The correlation of fewer is mostly chance."""
+_FEWEST_ELEMENTS = 64
+"""The correlation of fewer is mostly chance."""
+_RELATED = 0.5
+"""Models fine-tuned from one checkpoint correlate above 0.9, and unrelated ones near 0."""
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 class _Row(NamedTuple):
-    """Corresponding tensors of this rank's models."""
+    """Corresponding tensors of this rank's models, each with its model's name."""
 
-    models: Sequence[str]
-    tensors: Sequence[Tensor]
+    tensors: list[tuple[str, Tensor]]
     shape: Sequence[int]
     spans_ranks: bool
 
+    def pieces(self, size: int = _PIECE) -> Iterator[slice]:
+        count = math.prod(self.shape)
+        return (slice(start, min(count, start + size)) for start in range(0, count or 1, size))
 
-class Weights:
-    """The exact weights of a population."""
+
+class ExactWeights:
+    """Reads each weight from its master, where it has one. All ranks make the same calls."""
 
     def __init__(self, groups: Groups, state: State, process_group: Any) -> None:
-        self._groups, self._state, self._process_group = groups, state, process_group
-        self._params = parameters_of(groups)
+        self._owners = [group["model_name"] for group in groups for _ in group["params"]]
+        self._params, self._state, self._process_group = parameters_of(groups), state, process_group
         self._device = self._params[0].device
 
-    def _exact(self, tensor: Tensor, piece: Piece) -> Tensor:
-        value = piece.of(real(tensor).detach())
-        master = self._state.get(tensor, {}).get(MASTERS.get(tensor.dtype, ("",))[0])
-        if master is not None:
-            value = join_master(value, piece.of(local(master)))
+    def _read(self, tensor: Tensor, piece: slice) -> Tensor:
+        value = real(tensor).detach().reshape(-1)[piece]
+        for key in self._state.get(tensor, {}).keys() & MASTER_KEYS:
+            value = join_master(value, local(self._state[tensor][key]).reshape(-1)[piece])
         return converted(value, self._device, widest_dtype(self._device))
 
-    def _pools(
-        self,
-        rows: Sequence[_Row],
-        weights: Mapping[str, float],
-        screens: bool,
-        sampled: bool = False,
-    ) -> Iterator[tuple[tuple[_Row, Piece], Pool]]:
-        def jobs(spans_ranks: bool) -> Iterator[tuple[_Row, Piece]]:
-            size = _SAMPLED_ELEMENTS if sampled else piece_size(self._device)
-            for row in rows:
-                if row.spans_ranks == spans_ranks:
-                    yield from (
-                        (row, p) for p in islice(pieces(row.shape, size), 1 if sampled else None)
-                    )
+    def _sum(self, row: _Row, piece: slice, weights: Mapping[str, float], screens: bool) -> Tensor:
+        """The weighted sum and the sum of the weights. Screening leaves out what sync does."""
+        size, device = piece.stop - piece.start, self._device
+        sums = torch.zeros(2, size, dtype=widest_dtype(device), device=device)
+        for model, tensor in row.tensors:
+            if weights[model]:
+                value = self._read(tensor, piece)
+                counts = (value.abs() < POOL_LIMIT) | (not screens)
+                sums[0].add_(value.where(counts, 0), alpha=weights[model])
+                sums[1].add_(counts, alpha=weights[model])
+        if row.spans_ranks:
+            torch.distributed.all_reduce(sums, group=self._process_group)
+        return sums
 
-        def pool_of(job: tuple[_Row, Piece]) -> Pool:
-            row, piece = job
-            pairs = zip(row.models, row.tensors, strict=True)
-            terms = ((self._exact(t, piece), weights[m], True) for m, t in pairs if weights[m])
-            zeros = self._exact(torch.zeros(piece.shape), Piece((), 0, piece.shape))
-            return Pool.of(terms, zeros, screens)
-
-        yield from ((job, pool_of(job)) for job in jobs(False))
-        yield from across_ranks(jobs(True), pool_of, self._process_group)
-
-    def _rows(self, buckets: Iterable[Peers]) -> list[_Row]:
-        owners = [group["model_name"] for group in self._groups for _ in group["params"]]
-        rows = []
+    def _rows(self, buckets: Iterable[Peers]) -> Iterator[_Row]:
         for positions, remote in buckets:
-            tensors = [self._params[position] for position in positions]
-            shape = remote.shape if remote else real(tensors[0]).shape
-            if not any(t.is_meta or placement(t) != placement(tensors[0]) for t in tensors):
-                rows.append(_Row([owners[p] for p in positions], tensors, shape, bool(remote)))
-        return rows
+            tensors = [(self._owners[position], self._params[position]) for position in positions]
+            if not any(t.is_meta or placement(t) != placement(tensors[0][1]) for _, t in tensors):
+                yield _Row(tensors, (remote or real(tensors[0][1])).shape, remote is not None)
 
     def distances(self, buckets: Iterable[Peers], weights: Mapping[str, float]) -> dict[str, float]:
         """The 2-norm of each model's difference from the weighted mean, over its buckets."""
         parts = defaultdict(list)
-        for (row, piece), pool in self._pools(self._rows(buckets), weights, screens=True):
-            for model, tensor in zip(row.models, row.tensors, strict=True):
-                gap = self._exact(tensor, piece) - pool.total / pool.weight
-                parts[model, sharding(tensor)].append(gap.where(pool.weight > 0, 0).square().sum())
+        for row in self._rows(buckets):
+            for piece in row.pieces():
+                total, weight = self._sum(row, piece, weights, screens=True)
+                for model, tensor in row.tensors:
+                    gap = (self._read(tensor, piece) - total / weight).where(weight > 0, 0)
+                    parts[model, sharding(tensor)].append(gap.square().sum())
         squares: dict[str, float] = defaultdict(float)
-        for (model, split), values in parts.items():
+        for (model, shards), values in parts.items():
             total = torch.stack(values).sum()
-            if split:
-                split.all_reduce(total)
+            if shards:
+                shards.all_reduce(total)
             squares[model] += total.item()
         return {model: math.sqrt(square) for model, square in squares.items()}
 
     def correlations(self, buckets: Iterable[Peers]) -> dict[str, float]:
-        """Between each model's weight matrices and the sum of its peers', from a sample.
-
-        Vectors are left out: norm scales and biases look alike in unrelated models.
-        """
+        """Between each model's weight matrices and the sum of its peers', from a sample."""
         return self._correlations(self._rows(buckets))
 
-    def _correlations(self, rows: Sequence[_Row]) -> dict[str, float]:
-        rows = [row for row in rows if len(row.shape) > 1]
-        kinds = [[row for row in rows if row.spans_ranks == spans] for spans in (False, True)]
-        sample = [row for kind in kinds for row in kind[:: 1 + len(kind) // _SAMPLED_BUCKETS]]
+    def _correlations(self, rows: Iterable[_Row]) -> dict[str, float]:
+        # Vectors are left out, since norms' scales and biases look alike in unrelated models.
+        matrices = [row for row in rows if len(row.shape) > 1]
         found = defaultdict(list)
-        for (row, piece), pool in self._pools(sample, defaultdict(lambda: 1.0), True, sampled=True):
-            for model, tensor in zip(row.models, row.tensors, strict=True):
-                own = self._exact(tensor, piece).flatten()
-                own, others = (x - x.mean() for x in (own, pool.total.flatten() - own))
-                value = (own.dot(others) / (own.norm() * others.norm())).item()
-                if math.isfinite(value):
-                    found[model].append((value, math.prod(row.shape)))
+        for spans_ranks in (False, True):  # Apart, so that all ranks take the same sample.
+            kind = [row for row in matrices if row.spans_ranks == spans_ranks]
+            for row in kind[:: 1 + len(kind) // _SAMPLED_BUCKETS]:
+                piece = next(row.pieces(_SAMPLED_ELEMENTS))
+                total, _ = self._sum(row, piece, defaultdict(lambda: 1.0), screens=True)
+                for model, tensor in row.tensors:
+                    own = self._read(tensor, piece)
+                    own, others = (values - values.mean() for values in (own, total - own))
+                    value = (own.dot(others) / (own.norm() * others.norm())).item()
+                    if math.isfinite(value):
+                        found[model].append((value, math.prod(row.shape)))
         return {
             model: sum(value * size for value, size in pairs) / sum(size for _, size in pairs)
             for model, pairs in found.items()
         }
 
     def averaged(
-        self, models: Mapping[str, Any], weights: Mapping[str, float]
-    ) -> tuple[dict[str, Any], dict[str, float]]:
-        """The mean `state_dict`, and the `correlations` of the models that count in it."""
-        dicts = {name: unwrapped_state_dict(model) for name, model in models.items()}
-        first = next(iter(dicts.values()))
-        outlines = {name: {k: _outline(v) for k, v in d.items()} for name, d in dicts.items()}
+        self, models: Mapping[str, Any], weights: Mapping[str, float], update_bn: Any
+    ) -> dict[str, Any]:
+        """The mean `state_dict`."""
+        dicts = {name: _unwrapped_state_dict(model) for name, model in models.items()}
+        first_name, first = next(iter(dicts.items()))
+        forms = {name: {k: _form(v) for k, v in d.items()} for name, d in dicts.items()}
         others = {
-            k: v.cpu() if isinstance(v, Tensor) else v for k, v in first.items() if not _averages(v)
+            k: v.cpu() if isinstance(v, Tensor) else v for k, v in first.items() if not _is_float(v)
         }
-        ranks = gather(lambda: (outlines, others), self._process_group)
-        everyone = {name: outline for theirs, _ in ranks for name, outline in theirs.items()}
-        _check_alike(everyone)
+        ranks = gather(lambda: (forms, others), self._process_group)
+        keys = _common_keys({name: form for theirs, _ in ranks for name, form in theirs.items()})
 
-        counted = [name for name in dicts if weights[name]]
-        merged, rows, outputs = {}, [], {}
-        for key in next(iter(everyone.values())):
-            if not _averages(mine := first[key]):
+        merged, rows = {}, []
+        for key in keys:
+            if not _is_float(like := first[key]):
                 value = ranks[0][1][key]
-                merged[key] = (
-                    value.to(mine.device, copy=True) if isinstance(value, Tensor) else value
-                )
+                merged[key] = value.to(like.device, copy=True) if torch.is_tensor(value) else value
                 continue
-            merged[key] = torch.empty_like(mine, requires_grad=False)
-            tensors = [dicts[name][key] for name in counted]
-            rows.append(_Row(counted, tensors, real(mine).shape, len(ranks) > 1))
-            outputs[id(rows[-1])] = real(merged[key])
-        for (row, piece), pool in self._pools(rows, weights, screens=False):
-            piece.of(outputs[id(row)]).copy_(pool.total / pool.weight)
-        telling = [row for row in rows if math.prod(row.shape) >= _LEAST_TELLING]
-        return merged, self._correlations(telling)
+            merged[key] = torch.empty_like(like, requires_grad=False)
+            out = real(merged[key])
+            tensors = [(name, each[key]) for name, each in dicts.items() if weights[name]]
+            rows.append(row := _Row(tensors, out.shape, len(ranks) > 1))
+            sums = (self._sum(row, piece, weights, screens=False) for piece in row.pieces())
+            out.copy_(torch.cat([(total / n).to(out.dtype) for total, n in sums]).view(out.shape))
+
+        if update_bn is None:
+            counted = [(models[name], dicts[name]) for name in models if weights[name]]
+            gather(lambda: _refuse_mixed_statistics(counted, merged), self._process_group)
+        elif update_bn is not False:
+            _recompute_statistics(models[first_name], merged, update_bn, self._device)
+        large = (row for row in rows if math.prod(row.shape) >= _FEWEST_ELEMENTS)
+        if strangers := [n for n, value in self._correlations(large).items() if value < _RELATED]:
+            warnings.warn(
+                f"the weights of {listed(strangers)} are uncorrelated with the other models', so "
+                "their mean is likely to score at chance. Start the models from one set of "
+                "weights, or train them with sync; otherwise average their outputs.",
+                stacklevel=3,
+            )
+        return merged
 
 
-def _averages(value: Any) -> bool:
+def listed(names: Sequence[str]) -> str:
+    return f"{list(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _statistics(model: Any, entries: Mapping[str, Any]) -> list[str]:
+    """The keys of its BatchNorm layers' buffers."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    buffers = {id(b) for m in modules if isinstance(m, _BATCH_NORMS) for b in m.buffers()}
+    return [key for key, value in entries.items() if id(value) in buffers]
+
+
+def _refuse_mixed_statistics(models: Iterable[tuple[Any, Any]], merged: Any) -> None:
+    """Those of frozen layers are the same in all models, and stay right."""
+    found = (
+        (key, entries[key]) for model, entries in models for key in _statistics(model, entries)
+    )
+    for key, value in found:
+        if _is_float(value) and not torch.allclose(value.to(merged[key]), merged[key]):
+            raise ValueError(
+                f"the models differ in {key!r}, and the mean of BatchNorm statistics does not suit "
+                "the mean of the weights. Pass update_bn=batches to recompute them, or "
+                "update_bn=False if you will do that yourself."
+            )
+
+
+@torch.no_grad()
+def _recompute_statistics(model: Any, merged: dict[str, Any], batches: Any, device: Any) -> None:
+    if not isinstance(model, nn.Module) or not isinstance(batches, Iterable):
+        raise TypeError("update_bn takes batches of inputs, and needs models that are modules")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    entries = _unwrapped_state_dict(model := copy.deepcopy(model))
+    for key, value in entries.items():
+        if isinstance(value, Tensor):
+            value.copy_(merged[key])
+    swa_utils.update_bn(batches, model, device)
+    merged.update({key: entries[key] for key in _statistics(model, entries)})
+
+
+def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _outline(value: Any) -> str:
+def _form(value: Any) -> str:
     if not isinstance(value, Tensor):
         return "not a tensor"
-    kind = "complex" if value.is_complex() else "float" if _averages(value) else "integer"
-    return f"{kind} of shape {tuple(value.shape)}" + (
-        f", {p[1]}" if (p := placement(value)) else ""
-    )
+    kind = "complex" if value.is_complex() else "float" if _is_float(value) else "integer"
+    sharded = f", {shards[1]}" if (shards := placement(value)) else ""
+    return f"{kind} of shape {tuple(value.shape)}{sharded}"
 
 
-def _check_alike(outlines: Mapping[str, Mapping[str, str]]) -> None:
-    (first, expected), *rest = outlines.items()
-    for name, outline in rest:
-        for key in {**expected, **outline}:
-            if (a := expected.get(key, "absent")) != (b := outline.get(key, "absent")):
+def _common_keys(forms: Mapping[str, Mapping[str, str]]) -> list[str]:
+    (first, expected), *rest = forms.items()
+    for name, found in rest:
+        for key in {**expected, **found}:
+            if (a := expected.get(key, "absent")) != (b := found.get(key, "absent")):
                 raise ValueError(
                     f"only models of one architecture can be averaged: {key!r} is {a} in "
                     f"{first!r}, and {b} in {name!r}"
                 )
+    return list(expected)
+
+
+def _unwrapped_state_dict(model: Any) -> dict[str, Any]:
+    """With the keys that it would have without DDP, DataParallel and `torch.compile`."""
+    if isinstance(model, nn.Module):
+        found = model.state_dict(keep_vars=True)
+        # Inner wrappers go first, while the path to them is still whole.
+        for path, module in reversed(list(model.named_modules(remove_duplicate=False))):
+            is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+            if is_parallel or "_orig_mod" in dict(module.named_children()):
+                found = _lifted(found, path, "module" if is_parallel else "_orig_mod")
+        return found
+    # Names alone cannot tell a wrapper from a submodule called "module", unless it holds them all.
+    found = {
+        ".".join(part for part in key.split(".") if part not in ("_orig_mod", *SELF_REMOVING)): v
+        for key, v in dict(model).items()
+    }
+    return _lifted(found, "", "module") if all(k.startswith("module.") for k in found) else found
+
+
+def _lifted(entries: dict[str, Any], path: str, child: str) -> dict[str, Any]:
+    """With what `child` holds moved up into the module at `path`."""
+    outer = "".join(f"{part}." for part in path.split(".") if part not in ("", *SELF_REMOVING))
+    inner = f"{outer}{child}."
+    return {
+        outer + key.removeprefix(inner) if key.startswith(inner) else key: value
+        for key, value in entries.items()
+    }

@@ -1,34 +1,50 @@
-"""MultiModelOptimizer: its arguments, its step, and the way into the rest of this folder."""
+"""MultiModelOptimizer: its arguments and its methods. The objects beside it hold the state."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+from zlib import crc32
 
+import torch
 from torch import Tensor, nn
 
-from ..engine.choice import check_backend
-from ..optim.options import check_choice, check_flag
-from ..optim.registry import resolve_rule
+from ..engine import StepInputs, Structure
+from ..engine.choice import assign, check_backend
+from ..optim import checkpoint as base_checkpoint
+from ..optim.base import FusedOptimizer
+from ..optim.options import NOT_NEGATIVE, check_flag, check_number, check_shapes
 from ..optim.shards import is_called_by_dcp
 from ..optim.single import RuleOptimizer
-from ..plan.tensors import Groups
+from ..plan.layout import ModelRow
+from ..plan.storage import SLOW
+from ..plan.tensors import Groups, parameters_of
 from ..rules.definition import Group
-from ..stack.module import Stack
-from . import cautions, diagnostics, membership, ranks, saving, updating
-from . import groups as grouping
-from .base import Population
-from .buckets import BucketMap
-from .losses import Losses
-from .matching import KeptMatcher, Matcher, bucket_keys
-from .models import Named, copy_of, read_model
-from .no_sync import NoSyncGuard
-from .saved_groups import pair_by_name
-from .settings import RATIOS, SETTINGS, Limits, check_weights, checked_limits, normalised
+from ..rules.trace import Option
+from . import accumulation, checkpoint, ranks, reports
+from .buckets import Buckets, Matcher
+from .copying import ModelCopy
+from .groups import (
+    DEFAULT_FACTOR,
+    Grouper,
+    Name,
+    Options,
+    by_model,
+    checked_options,
+    follow_weights,
+    option_names,
+)
+from .members import Members, named_parameters, rereadable
+from .merging import ExactWeights, listed
+from .overflows import OverflowFilter
+from .regrouping import Regrouping
+from .schedules import Registered, Schedules
+from .settings import COMMON, SCALARS, Limits, ReadOnly, Settings, check_weights
+from .updates import Updater
 
-logger = logging.getLogger("mmopt")
-
-_LOG_INTERVAL = 100
-_COUPLING = (*RATIOS, "sync_frequency")
+T = TypeVar("T")
+_SYNC_FREQUENCY = 10
+"""What `sync_every_step=True` means."""
 
 
 class _RuleDefault:
@@ -39,223 +55,327 @@ class _RuleDefault:
 _UNSET: Any = _RuleDefault()
 
 
-class MultiModelOptimizer(Population):
+class _Setting(Generic[T]):
+    """An attribute that may be assigned between steps."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: Any, owner: type) -> T:
+        value: Any = self if optimizer is None else getattr(optimizer._settings, self._name)
+        advice = f"assign to optimizer.{self._name}"
+        return ReadOnly(value, advice) if isinstance(value, dict) else value  # type: ignore
+
+    def __set__(self, optimizer: "MultiModelOptimizer", value: T) -> None:
+        optimizer._assign(self._name, value)
+
+
+class MultiModelOptimizer(FusedOptimizer):
     """Trains several models in one fused step, and can couple them.
 
     An update clips each model's gradients, blends each gradient with its peers' weighted mean,
     applies `rule`, and blends each weight with its peers' weighted mean. Peers are the tensors
     with one key and one shape. With `sharing_ratio=0` and no sync the models train independently.
 
+    Any option of the rule takes a dict by model name. One that is a number also takes a list with
+    a value for each model.
+
     Args:
-        models: name -> `nn.Module` or (name, parameter) pairs; an `nn.ModuleDict`; or a `Stack`.
+        models: name -> `nn.Module` or (name, parameter) pairs; a list of such models, which are
+            named "0", "1", ...; an `nn.ModuleDict`; or a `Stack`.
         lr, betas, eps, weight_decay, amsgrad: options of the rule. Under "adamw" they default to
             1e-3, (0.9, 0.999), 1e-8, 0 and False.
         grad_sync_frequency: share gradients on every k-th update.
         warmup_steps, use_cosine_schedule: a built-in schedule; see `get_lr_multiplier`.
         model_weights: name -> importance. Models left out have 1.
         gradient_accumulation_steps: every `step()` takes the gradients, and every k-th updates.
-        clip_grad_norm: the largest 2-norm of each model's gradients, or name -> limit.
+        clip_grad_norm: the largest 2-norm of each model's gradients, or a limit for each model.
         sync_every_step: turns sync on, at `sync_frequency` or else every 10 updates.
-        sharing_ratio, sync_ratio: how far gradients and weights move toward their peers'.
+        sharing_ratio: how far gradients move toward their peers'. By default it is 0.2 for a dict
+            of models, and 0 for a list or a `Stack`.
+        sync_ratio: how far weights move toward their peers'.
         sync_frequency: turns sync on, on every k-th update.
         match: "name", "role", or a function (model name, parameter name, parameter) -> key or None.
         reduction: whether shared gradients are a weighted "mean" or a weighted "sum".
         overrides: glob over "model.parameter" -> group options, such as "rule". Later entries win.
-        rule: any name in `mmopt.available()`, or a `RuleOptimizer` subclass.
+        rule: any name in `mmopt.available()`, or a `RuleOptimizer` subclass. "muon" sorts the
+            tensors of modules as `muon_groups` does.
         backend: "auto", "cuda", "triton", "cpu" or "torch".
         process_group: spreads the population over these ranks, each passing its own models.
         rule_options: the rule's further options, and the 16-bit ones.
     """
 
+    sharing_ratio = _Setting[float]()
+    grad_sync_frequency = _Setting[int]()
+    reduction = _Setting[str]()
+    sync_ratio = _Setting[float]()
+    sync_frequency = _Setting[int | None]()
+    gradient_accumulation_steps = _Setting[int]()
+    warmup_steps = _Setting[int]()
+    use_cosine_schedule = _Setting[bool]()
+    clip_grad_norm = _Setting[Limits]()  # type: ignore[assignment]
+    model_weights = _Setting[Mapping[str, float]]()
+    """Normalised to sum 1. Assigning them moves each `lr_factor` that is at its default."""
+
     _is_population = True
-    _per_optimizer = (*Population._per_optimizer, *SETTINGS, "sync_every_step")
-    _kept_on_load = (*Population._kept_on_load, "model_name", "param_names")
-    _cautions: set[str] | None = None
+    _per_optimizer = (*FusedOptimizer._per_optimizer, *SCALARS, "sync_every_step", "model_weights")
+    _kept_on_load = (*FusedOptimizer._kept_on_load, "model_name", "param_names")
+    _is_built = False
 
     def __init__(
         self,
-        models: Mapping[str, Any] | nn.Module,
-        lr: Tensor | float = _UNSET,
-        betas: Sequence[float] = _UNSET,
-        eps: float = _UNSET,
-        weight_decay: float = _UNSET,
-        amsgrad: bool = _UNSET,
+        models: Mapping[str, Any] | Iterable[Any] | nn.Module,
+        lr: Any = _UNSET,
+        betas: Any = _UNSET,
+        eps: Any = _UNSET,
+        weight_decay: Any = _UNSET,
+        amsgrad: Any = _UNSET,
         grad_sync_frequency: int = 1,
         warmup_steps: int = 0,
         model_weights: Mapping[str, float] | None = None,
         gradient_accumulation_steps: int = 1,
-        clip_grad_norm: Limits = None,
+        clip_grad_norm: Limits | Sequence[float | None] = None,
         use_cosine_schedule: bool = False,
         sync_every_step: bool = False,
         *,
-        sharing_ratio: float = 0.2,
+        sharing_ratio: float | None = None,
         sync_ratio: float = 0.1,
         sync_frequency: int | None = None,
         match: str | Matcher = "name",
         reduction: str = "mean",
-        overrides: grouping.Overrides | None = None,
+        overrides: Mapping[str, Options] | None = None,
         rule: str | type[RuleOptimizer] = "adamw",
         backend: str = "auto",
         process_group: Any = None,
         **rule_options: Any,
     ) -> None:
-        self.process_group, self._match = process_group, KeptMatcher(match)
-        self._stack = models if isinstance(models, Stack) else None
-        common = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-        }
-        rule_options |= {key: value for key, value in common.items() if value is not _UNSET}
-        named: dict[str, Named] = {}
-        defaults: dict[str, Any] = {}
+        self.process_group, self.backend = process_group, backend
+        keys = ("lr", "betas", "eps", "weight_decay", "amsgrad")
+        usual = zip(keys, (lr, betas, eps, weight_decay, amsgrad), strict=True)
+        rule_options |= {key: value for key, value in usual if value is not _UNSET}
         groups: Groups = []
 
         def read_models() -> list[str]:
-            self._models = copy_of(models)
-            named.update({name: read_model(name, model) for name, model in self._models.items()})
-            return list(named)
+            self._members = Members(models)
+            return list(self._members.models)
 
         def read_options() -> ranks.Introduction:
-            self.sharing_ratio, self.reduction = sharing_ratio, reduction
-            self.grad_sync_frequency, self.sync_ratio = grad_sync_frequency, sync_ratio
             check_flag("sync_every_step", sync_every_step)
-            self.sync_frequency = (
-                10 if sync_every_step and sync_frequency is None else sync_frequency
-            )
-            self.warmup_steps, self.use_cosine_schedule = warmup_steps, use_cosine_schedule
-            self.gradient_accumulation_steps = gradient_accumulation_steps
-            self._limits = checked_limits(clip_grad_norm, names)
-            check_weights("model_weights", weights := model_weights or {}, names)
-            if not callable(match):
-                check_choice("match", match, ("name", "role"))
-
-            kind, rule_defaults, self._lookahead = resolve_rule(rule, rule_options)
-            defaults.update(rule_defaults)
-            self._kind, self._given = kind, frozenset(rule_options)
-            self._overrides = grouping.read_overrides(overrides or {}, kind.rule, names)
-            made, matched = grouping.make_groups(
-                grouping.holdings(named), self._overrides, defaults
-            )
-            groups.extend(made)
-            usual = (defaults | group for group in groups if group.get("rule") is None)
-            self.rule = kind.rule_for([defaults, *usual])
-            for group in groups:
-                self._check_models_group(self._filled(group, defaults), backend)
-            check_backend(backend, self.rule)
-            keys = {n: bucket_keys(match, n, self._models[n], named[n]) for n in named}
-            self._bucket_map = BucketMap(keys, process_group)
-            return self._introduction(defaults, groups, weights, matched)
+            is_dict = isinstance(models, Mapping | nn.ModuleDict) and self._members.stack is None
+            frequency = _SYNC_FREQUENCY if sync_every_step else None
+            values = {
+                "sharing_ratio": 0.2 * is_dict if sharing_ratio is None else sharing_ratio,
+                "grad_sync_frequency": grad_sync_frequency,
+                "reduction": reduction,
+                "sync_ratio": sync_ratio,
+                "sync_frequency": frequency if sync_frequency is None else sync_frequency,
+                "gradient_accumulation_steps": gradient_accumulation_steps,
+                "warmup_steps": warmup_steps,
+                "use_cosine_schedule": use_cosine_schedule,
+                "clip_grad_norm": by_model("clip_grad_norm", clip_grad_norm, names),
+            }
+            self._settings = Settings(list(self._members.models), names, values)
+            check_weights("model_weights", model_weights or {}, names)
+            self._buckets = Buckets(match, self._members.models)
+            self._grouper = Grouper(rule, rule_options, overrides or {}, names)
+            groups.extend(self._first_groups())
+            return self._introduction(groups, model_weights or {}, list(overrides or {}))
 
         # A rank whose own arguments are bad still has to meet the others, or they would wait.
         names = ranks.all_names(ranks.gather(read_models, process_group))
         introductions = ranks.gather(read_options, process_group)
-        by_model = ranks.agree(introductions)
-        self._bucket_map.join([introduction.buckets for introduction in introductions])
-        self._weights = normalised(by_model["model_weights"], names)
+        for name, value in ranks.agree(introductions).items():
+            self._settings.assign(name, value)
+        self._buckets.join([introduction.buckets for introduction in introductions])
+        defaults = self._grouper.defaults
+        super().__init__(groups, defaults, self._settings.clip_grad_norm, backend)  # type: ignore
 
-        limits = by_model.get("clip_grad_norm", self._limits)
-        super().__init__(groups, defaults, None, backend)
-        self.clip_grad_norm = limits
-        grouping.follow_weights(self.param_groups, self._weights)
-        self._losses, self._no_sync_guard = Losses(self._models), NoSyncGuard()
-        self._members_changed()
-        scales = clip_grad_norm is not None or defaults.get("fused") or defaults.get("capturable")
-        # Across ranks always: a GradScaler must not skip a step() that the other ranks count.
-        if scales or process_group is not None:
-            self._step_supports_amp_scaling = True
-        self._cautions = set()
-        cautions.warn_of_coupling(self, self._cautions)
+        self._updater = Updater(self._engine, self._settings, process_group is not None)
+        self._losses, self._overflows = reports.Losses(self._members.models), OverflowFilter()
+        self._refuse_no_sync = accumulation.NoSyncCheck()
+        self._schedulers = Registered()
+        self._warned: set[str] = set()
+        self._finish_groups(self.param_groups)
+        self._is_built = True
+        self._warn_of_coupling()
+
+    def _first_groups(self) -> Groups:
+        grouper = self._grouper
+        self._kind, self._given, self._lookahead = grouper.kind, grouper.given, grouper.lookahead
+        groups = grouper.groups(self._members.models)
+        usual = (grouper.defaults | group for group in groups if group.get("rule") is None)
+        self.rule = grouper.kind.rule_for([grouper.defaults, *usual])
+        check_backend(self.backend, self.rule)
+        self._check_models_groups(groups)
+        return groups
+
+    def _check_models_groups(self, groups: Groups) -> None:
+        """Raises if adding them would."""
+        for group in groups:
+            self._check_new_group(filled := self._filled(group, self._grouper.defaults))
+            check_shapes(rule := self.rule_of(filled), filled)
+            check_backend(self.backend, rule)
+            if not all(param.is_leaf or param.retains_grad for param in group["params"]):
+                raise ValueError(f"{group['model_name']!r} has a parameter that is not a leaf")
 
     def _introduction(
-        self, defaults: Group, groups: Groups, weights: Mapping[str, float], matched: set[str]
+        self, groups: Groups, weights: Mapping[str, float], globs: list[str]
     ) -> ranks.Introduction:
-        options = {name: getattr(self, name) for name in SETTINGS} | dict(defaults)
-        options |= {"rule": self.rule.name, "lookahead": self._lookahead}
-        options["match"] = "a function" if callable(self._match.match) else self._match.match
-        options["clip_grad_norm"] = self._limits
-        by_model: dict[str, Mapping[str, float | None]] = {
-            "model_weights": {name: float(weight) for name, weight in weights.items()}
-        }
-        if isinstance(self._limits, Mapping):
-            options["clip_grad_norm"], by_model["clip_grad_norm"] = "a dict", self._limits
-        return ranks.Introduction(
-            {key: grouping.comparable(value) for key, value in options.items()},
-            by_model,
-            [override.glob for override in self._overrides],
-            matched,
-            {}
-            if self.process_group is None
-            else self._bucket_map.offer(groups, lambda g: self.rule_of(self._filled(g, defaults))),
+        defaults, match = self._grouper.defaults, self._buckets.match
+        options = {name: getattr(self._settings, name) for name in (*SCALARS, "clip_grad_norm")}
+        options |= defaults | {"rule": self.rule.name, "lookahead": self._lookahead}
+        options["match"] = "a function" if callable(match) else match
+        each = {"model_weights": {name: float(weight) for name, weight in weights.items()}}
+        if isinstance(limits := options["clip_grad_norm"], dict):
+            options["clip_grad_norm"], each["clip_grad_norm"] = "a dict", limits
+        offer: Any = {}
+        if self.process_group is not None:
+            offer = self._buckets.offer(groups, lambda g: self.rule_of(self._filled(g, defaults)))
+        return ranks.Introduction(options, each, globs, self._grouper.unmatched, offer)
+
+    # Settings and groups.
+
+    def _assign(self, name: str, value: Any) -> None:
+        self._settings.assign(name, value)
+        if name == "model_weights":
+            follow_weights(self.param_groups, self._settings.model_weights)
+        if self._is_built:
+            self._warn_of_coupling()
+
+    def _warn_of_coupling(self) -> None:
+        """Makes each check once, as soon as it applies."""
+        syncs = self.sync_every_step and self.sync_ratio > 0
+        couples = (syncs or self.sharing_ratio > 0) and len(self._settings.model_weights) > 1
+        if couples and "loners" not in self._warned:
+            self._warned.add("loners")
+            coupled = {model for bucket in self.buckets() for model, _ in bucket}
+            if loners := [name for name in self._members.models if name not in coupled]:
+                warnings.warn(
+                    f"the models {listed(loners)} are in no bucket, so they train as if alone: "
+                    "none of their parameters has the key and shape of another. See `match`.",
+                    stacklevel=3,
+                )
+        if syncs and self._buckets.match == "role" and "role" not in self._warned:
+            self._warned.add("role")
+            warnings.warn(
+                "sync is on, and match='role' averages unlike layers, which erases what pretrained "
+                "models know. Sync by name suits models that start from one checkpoint.",
+                stacklevel=3,
+            )
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Without this a GradScaler skips `step()` on an overflow. A window would then keep it in
+        `.grad`, ranks would count apart, and a model that stalls the others would go unnamed."""
+        return bool(
+            len(self._settings.model_weights) > 1
+            or self.process_group is not None
+            or self._updater.accumulates
+            or self._settings.clip_grad_norm is not None
+            or self.defaults.get("fused")
+            or self.defaults.get("capturable")
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in _COUPLING and self._cautions is not None:
-            cautions.warn_of_coupling(self, self._cautions)
+    @property
+    def sync_every_step(self) -> bool:
+        """Whether sync is on."""
+        return self.sync_frequency is not None
+
+    @sync_every_step.setter
+    def sync_every_step(self, value: bool) -> None:
+        check_flag("sync_every_step", value)
+        if value != self.sync_every_step:
+            self.sync_frequency = _SYNC_FREQUENCY if value else None
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        check_number("lr_factor", group.get("lr_factor", 1), NOT_NEGATIVE)
+        check_flag("share", group.get("share", True))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds tensors that belong to no model: they have no peers, and are clipped apart."""
+        if not self._is_built or not isinstance(param_group, dict):
+            return super().add_param_group(param_group)
+        if "lr_scale" in param_group:
+            raise ValueError("a group's factor on the rate is lr_factor, not lr_scale: rename it")
+        group: dict[str, Any] = param_group | {"model_name": None, "share": False}
+        self._append_group(group)
+        names = group.get("param_names", range(len(group["params"])))
+        group["param_names"] = [f"group{len(self.param_groups) - 1}.{name}" for name in names]
+        return None
+
+    def _append_group(self, group: dict[str, Any]) -> None:
+        super().add_param_group(group)
+        self._finish_groups([group])
+
+    def _finish_groups(self, groups: Groups) -> None:
+        for group in groups:
+            group[DEFAULT_FACTOR] = None if "lr_factor" in group else 1.0
+            group.setdefault("lr_factor", 1.0)
+        follow_weights(groups, self._settings.model_weights)
+        checkpoint.stamp(groups, self._settings, self._updater)
+
+    # The step.
+
+    def _model_names(self) -> list[str]:
+        return [*self._members.models, COMMON]
+
+    def _model_of(self, group: Group) -> str:
+        return group["model_name"] or COMMON
+
+    def _structure(self) -> Structure:
+        groups = self.param_groups
+        names = (f"{g['model_name']}.{name}" for g in groups for name in g["param_names"])
+        return Structure(
+            self.rule_of,
+            self._model_names(),
+            self._model_of,
+            peers=self._buckets.peers(groups),
+            seeds=[crc32(name.encode()) for name in names],
+            process_group=self.process_group,
+            lr_factor=Option("lr_factor"),
+            slow_alpha=Option(None, missing=self._lookahead[1] if self._lookahead else 1.0),
+        )
+
+    def _inputs(self) -> StepInputs:
+        return StepInputs.of(self.param_groups, self.state, self._structure)
 
     def _update(self) -> None:
-        if not self._unseen_state and is_called_by_dcp():
-            saving.make_placeholder_state(self)
+        updater, stack, paused = self._updater, self._members.stack, self._settings.paused
+        self._members.refuse_replaced()
+        grad_scale, found_inf = self._scaling()
+        if type(found_inf) is not float and self._overflows.paused != paused:
+            self._overflows.cover(self.param_groups, paused)
+        with self._engine.lock:  # Otherwise two threads could take one update's number.
+            slow_every = self._lookahead[0] if self._lookahead else 0
+            config, inputs = updater.next_config(grad_scale, found_inf, slow_every), self._inputs()
+            config = config._replace(averages=self._averages)
+            if not self.state and is_called_by_dcp():
+                updater.make_state(inputs, config, self.rule_of)
+            elif updater.accumulates:
+                self._refuse_no_sync(self._members.models, inputs.params, self.process_group)
+                updater.accumulate(inputs, config, self.rule_of)
+            elif stack is None:
+                updater.update(inputs, config)
+            else:
+                grads, rows = stack.step_gradients(inputs.params)
+                updater.update(inputs._replace(grads=grads, grad_rows=rows), config)
+
+    @torch._disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._members.stack is None or not set_to_none:
+            super().zero_grad(set_to_none)
         else:
-            with self._engine.lock:  # or two threads could take one update's number
-                updating.step(self)
+            self._members.stack.clear_gradients(parameters_of(self.param_groups))
 
     def share_gradients(self) -> None:
         """Blends each `.grad` with its peers' now, in place."""
-        updating.share(self)
+        self._updater.share(self._inputs())
 
     def synchronize_similar_parameters(self) -> None:
         """Blends each weight with its peers' now, at any rate, and even if sync is off."""
         self._refuse_inside_ema_weights("synchronize_similar_parameters()")
-        updating.sync(self)
-
-    def copy_model(self, source: str, target: str) -> None:
-        """Gives `target` the weights, buffers and optimizer state of `source`. Its options stay."""
-        self._refuse_inside_ema_weights("copy_model()")
-        membership.copy_model(self, source, target)
-
-    def remove_model(self, name: str) -> None:
-        """Frees the model's state, and takes it out of every bucket, report and scheduler."""
-        membership.remove_model(self, name)
-
-    def add_model(self, name: str, model: Any, **options: Any) -> None:
-        """Joins a model with fresh state and the mean weight, where any schedule now stands.
-
-        `options` are group options, which win over `overrides`, and its own `clip_grad_norm`.
-        """
-        membership.add_model(self, name, model, options)
-
-    def averaged_state_dict(self) -> dict[str, Any]:
-        """One model's `state_dict`: the weighted mean of models of one architecture.
-
-        Buffers that are not floating-point come from the first model. All ranks must call this.
-        """
-        merged, correlations = self._exact_weights().averaged(self._models, self._weights)
-        cautions.warn_of_averaging_strangers(correlations)
-        return merged
-
-    def summary(self) -> str:
-        """A table of what is coupled to what. All ranks must call this."""
-        return diagnostics.summary(self)
-
-    def metrics(self) -> dict[str, float]:
-        """Scalars keyed "quantity/model". Waits for the GPU, and all ranks must call it."""
-        return diagnostics.metrics(self)
-
-    def log_metrics(self, losses: Mapping[str, Tensor | float]) -> None:
-        """Records a loss for each model named. Every 100 updates, logs their means and rates."""
-        self._losses.record(losses)
-        if self.step_count // _LOG_INTERVAL > self._last_logged // _LOG_INTERVAL:
-            self._last_logged = self.step_count
-            if logger.isEnabledFor(logging.INFO):
-                for name, mean in self._losses.means(wait=False).items():
-                    rate = diagnostics.rate_of(self, name)
-                    logger.info(
-                        "update %d, %s: loss %.4f, lr %.3g", self.step_count, name, mean, rate
-                    )
+        self._updater.sync(self._inputs())
 
     def _refuse_partial_sums(self) -> None:
         super()._refuse_partial_sums()
@@ -265,20 +385,294 @@ class MultiModelOptimizer(Population):
                 "sees only part of each: set sharing_ratio=0, or use fully_shard"
             )
 
+    @property
+    def step_count(self) -> int:
+        """Updates so far. Once a CUDA graph holds the step, reading it waits for the GPU."""
+        return self._updater.step_count
+
+    @step_count.setter
+    def step_count(self, value: int) -> None:
+        self._updater.step_count = value
+
+    @property
+    def current_accumulation_step(self) -> int:
+        """Calls of `step()` since the last update."""
+        return self._updater.current_accumulation_step
+
+    def get_lr_multiplier(self) -> float:
+        """A linear warm-up; then 1, or a cosine that falls to 0.1 and stays there."""
+        return self._updater.lr_multiplier()
+
+    # The members.
+
+    @property
+    def models(self) -> dict[str, Any]:
+        """Name to model, as given."""
+        return ReadOnly(self._members.models, "use add_model() and remove_model()")
+
+    @property
+    def model_param_groups(self) -> dict[str, Groups]:
+        found: dict[str, Groups] = {name: [] for name in self._members.models}
+        for group in self.param_groups:
+            found.get(group["model_name"], []).append(group)
+        return found
+
+    @property
+    def paused(self) -> frozenset[str]:
+        """The names of the models that are paused."""
+        return self._settings.paused
+
+    def pause_model(self, name: str) -> None:
+        """Leaves the model's weights, state and counts as they are, until `resume_model`.
+
+        It takes no part in sharing or sync. In a Stack its buffers stay as they are too.
+        """
+        self._set_paused(name, self.paused | {name})
+
+    def resume_model(self, name: str) -> None:
+        """Undoes `pause_model`."""
+        self._set_paused(name, self.paused - {name})
+
+    def _set_paused(self, name: str, paused: frozenset[str]) -> None:
+        if name not in (names := self._settings.model_weights):
+            raise ValueError(f"there is no model {name!r}, only {list(names)}")
+        self._settings.update({"paused": paused})
+        self._follow_pauses()
+
+    def _follow_pauses(self) -> None:
+        self._members.pause(self.paused)
+        if self._overflows.paused is not None:
+            self._overflows.cover(self.param_groups, self.paused)
+
+    def copy_model(self, source: str, target: str) -> None:
+        """Gives `target` the weights, buffers and optimizer state of `source`. Its options stay."""
+        self._refuse_inside_ema_weights("copy_model()")
+        models = {name: self._members[name] for name in (source, target)}
+        if "counter" in (group := self.param_groups[0]) and "mmopt_lookahead_k" not in group:
+            raise RuntimeError("another library's Lookahead holds slow weights: use mmopt's")
+        if source != target:
+            copy = ModelCopy(models, self.param_groups, self.state, self.rule_of)
+            if copy.moves_state:
+                self._refuse_while_captured("copy_model() between models with unlike state")
+            copy.run()
+            if (slow := getattr(self, "_slow_state", None)) is not None:
+                pairs = zip(*(named_parameters(*pair) for pair in models.items()), strict=True)
+                slow.update({b: base_checkpoint.copied(slow[a]) for (_, a), (_, b) in pairs})
+
+    def remove_model(self, name: str, *, schedulers: Any = None) -> None:
+        """Frees the model's state, and takes it out of every bucket and report.
+
+        `schedulers` are those that use this optimizer. A `MultiModelScheduler` need not be listed.
+        """
+        schedules = self._check_members_may_change("remove_model()", schedulers)
+        leaving = self._members[name]
+        settings = self._settings.without_model(name)
+        models = {other: model for other, model in self.models.items() if other != name}
+        regrouping = Regrouping(self.param_groups, self._grouper, models, {})
+        self._check_models_groups(regrouping.new_groups)
+        self._members.remove(name, leaving)
+        self._grouper.forget(name)
+        del self._buckets.keys[name]
+        self._change_members(settings, regrouping, schedules)
+
+    def add_model(self, name: str, model: Any, *, schedulers: Any = None, **options: Any) -> None:
+        """Joins a model with fresh state and the mean weight, where the schedule now stands.
+
+        `options` are group options, which win over `overrides`, and its own `clip_grad_norm`.
+        `schedulers` are those that use this optimizer. A `MultiModelScheduler` need not be listed.
+        """
+        schedules = self._check_members_may_change("add_model()", schedulers)
+        named_parameters(name, model := rereadable(model))  # This raises if it is no model.
+        if name in self._members.models:
+            raise ValueError(
+                f"there is already a model {name!r}: choose another name, or remove it"
+            )
+        settings = self._settings.with_model(name, options)
+        options.pop("clip_grad_norm", None)
+        known = option_names({self.rule, *map(self.rule_of, self.param_groups)})
+        own = checked_options("add_model", options, known)
+        keys, models = self._buckets.keys_of(name, model), self._members.models | {name: model}
+        regrouping = Regrouping(self.param_groups, self._grouper, models, {name: own})
+        self._check_models_groups(regrouping.new_groups)
+        self._members.add(name, model)
+        self._grouper.remember(name, own)
+        self._buckets.keys[name] = keys
+        self._change_members(settings, regrouping, schedules)
+
+    def _refuse_while_captured(self, call: str) -> None:
+        if self._engine.is_captured:
+            raise RuntimeError(
+                f"{call} moves memory that a captured CUDA graph uses: drop the graph, call "
+                "optimizer.release_graphs(), and capture again afterwards"
+            )
+
+    def _check_members_may_change(self, call: str, schedulers: Any) -> Schedules:
+        if self.process_group is not None:
+            raise RuntimeError(
+                "models cannot join or leave a population that has a process_group: "
+                "make a new optimizer on every rank"
+            )
+        self._refuse_while_captured(call)
+        return Schedules(self.param_groups, schedulers, self._schedulers)
+
+    def _change_members(
+        self, settings: Mapping[str, Any], regrouping: Regrouping, schedules: Schedules
+    ) -> None:
+        groups, names = self.param_groups, list(self._members.models)
+        before = [(group, group["params"]) for group in groups]
+        self._settings.update(settings)
+        schedules.follow(
+            groups, regrouping.apply(self._append_group, schedules, self.defaults["lr"]), names
+        )
+        group_of = {id(param): group for group in groups for param in group["params"]}
+        for old, params in before:
+            for param in params:  # A trunk that changes owner keeps its state, under the same rule.
+                new = group_of.get(id(param))
+                if new is not old and (new is None or self.rule_of(new) is not self.rule_of(old)):
+                    self.state.pop(param, None)
+        self._losses.keep_models(names)
+        self._follow_pauses()
+        self._engine.forget_plan()
+        self._engine.counters.rename(self._model_names())
+
+    # Reports.
+
+    def _reported(self, values: Iterable[T]) -> dict[str, T]:
+        found = dict(zip(self._model_names(), values, strict=True))
+        if all(group["model_name"] is not None for group in self.param_groups):
+            del found[COMMON]
+        return found
+
+    @property
+    def skipped_steps(self) -> dict[str, int]:
+        """By name: the updates that the model skipped. Reading it waits for the GPU."""
+        return self._reported(self._engine.counters.counts(ModelRow.SKIPPED).values())
+
+    @property
+    def grad_norms(self) -> dict[str, Tensor]:
+        """Each model's gradient norm before clipping, from the last update that clipped."""
+        return self._reported(self._engine.counters.norms()) if self._updater.has_clipped else {}
+
+    @property
+    def model_losses(self) -> dict[str, list[float]]:
+        """The last 1,000 losses of each model. Reading them waits for any still on a GPU."""
+        return self._losses.values()
+
+    def log_metrics(self, losses: Mapping[str, Tensor | float] | Sequence[float] | Tensor) -> None:
+        """Records losses, by name or as a vector. Every 100 updates, logs their means and rates."""
+        self._losses.record(losses, self._members.order())
+        if reports.logger.isEnabledFor(logging.INFO) and self._losses.is_due(self.step_count):
+            rates, message = self._rates(), "update %d, %s: loss %.4f, lr %.3g"
+            for name, mean in self._losses.means(wait=False).items():
+                reports.logger.info(message, self.step_count, name, mean, rates[name])
+
+    def buckets(self) -> list[list[Name]]:
+        """The (model name, parameter name) of the members of each bucket that has two or more.
+
+        Buckets that lie wholly on another rank are left out.
+        """
+        return self._buckets.names(self.param_groups)
+
+    def _exact_weights(self) -> ExactWeights:
+        return ExactWeights(self.param_groups, self.state, self.process_group)
+
+    def averaged_state_dict(self, update_bn: Iterable[Any] | bool | None = None) -> dict[str, Any]:
+        """One model's `state_dict`: the weighted mean of models of one architecture.
+
+        Buffers that are not floating-point come from the first model. All ranks must call this.
+
+        Args:
+            update_bn: batches on which BatchNorm statistics are recomputed, as by
+                `swa_utils.update_bn`. Models that differ in those need it, since their mean does
+                not suit the mean of the weights. False takes that mean all the same.
+        """
+        return self._exact_weights().averaged(self._members.models, self.model_weights, update_bn)
+
+    def _rates(self) -> dict[str, float]:
+        multiplier, by_name = self.get_lr_multiplier(), self.model_param_groups
+        return {name: reports.rate_of(groups, multiplier) for name, groups in by_name.items()}
+
+    def _backends(self, name: str, groups: Groups) -> set[str]:
+        """Those that have run the model's tensors, or before any step those that would."""
+        if (plan := self._engine.plan) and (found := plan.backends([name])):
+            return found
+        pairs = {(self.rule_of(group), p.device) for group in groups for p in group["params"]}
+        types = {device.type for _, device in pairs}
+        return {
+            "torch" if rule.whole else assign(self.backend, types, rule, d) for rule, d in pairs
+        }
+
+    def summary(self) -> str:
+        """A table of what is coupled to what. All ranks must call this."""
+        buckets, weights = self._buckets.peers(self.param_groups), self.model_weights
+        sizes, coupled = reports.sizes(self.param_groups, buckets)
+        correlations, rates = self._exact_weights().correlations(buckets), self._rates()
+        rows = [
+            {
+                "model": name + " (paused)" * (name in self.paused),
+                "parameters": f"{sizes[name]:,}",
+                "in buckets": f"{coupled[name] / max(1, sizes[name]):.1%}",
+                "correlation": f"{correlations[name]:.3f}" if name in correlations else "-",
+                "weight": f"{weights[name]:.3f}",
+                "rate": f"{rates[name]:.3g}",
+                "backend": "+".join(sorted(self._backends(name, groups))),
+            }
+            for name, groups in self.model_param_groups.items()
+        ]
+        sync = f"sync {self.sync_ratio:g} every {self.sync_frequency}"
+        heading = [
+            f"{self.rule.name}, {len(buckets)} buckets",
+            f"sharing {self.sharing_ratio:g} every {self.grad_sync_frequency}",
+            sync if self.sync_frequency else "no sync",
+        ]
+        if sizes[None]:
+            heading.append(f"{sizes[None]:,} parameters belong to no one model")
+        return f"{'; '.join(heading)}\n{reports.table(rows)}"
+
+    def metrics(self) -> dict[str, float]:
+        """Scalars keyed "quantity/model". Waits for the GPU, and all ranks must call it."""
+        buckets, groups = self._buckets.peers(self.param_groups), self.model_param_groups
+        distances = self._exact_weights().distances(buckets, self.model_weights)
+        clips = self.clip_grad_norm is not None
+        columns: dict[str, Mapping[str, Any]] = {
+            "loss": self._losses.means(),
+            "lr": self._rates(),
+            "grad_norm": self.grad_norms if clips else reports.gradient_norms(groups),
+            "updates_sat_out": self.skipped_steps,
+            "distance": dict.fromkeys(groups, 0.0) | distances,
+        }
+        return {
+            f"{column}/{name}": float(values[name])
+            for column, values in columns.items()
+            for name in groups
+            if name in values
+        }
+
+    # Checkpoints.
+
     def _packed(self) -> dict[str, Any]:
-        saving.prepare(self)
-        return saving.with_population(self, super()._packed())
+        checkpoint.stamp(self.param_groups, self._settings, self._updater)
+        saved = super()._packed()
+        checkpoint.complete(saved["param_groups"], self._settings, self.model_losses)
+        return saved
 
     def _migrated(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        return saving.migrated(super()._migrated(state_dict))
+        return checkpoint.from_format_1(super()._migrated(state_dict))
 
     def _pair_groups(self, saved_groups: Sequence[Group]) -> list[tuple[Group, Sequence[Any]]]:
-        pairs = pair_by_name(self.param_groups, saved_groups)
-        saving.check_groups(self, saved_groups)
+        pairs = checkpoint.pair_by_name(self.param_groups, saved_groups)
+        checkpoint.check(saved_groups, self._settings)
         return pairs
 
     def _load_entries(self, param: Tensor, group: Group, saved: Any, label: str) -> dict[str, Any]:
-        return saving.loaded_entries(self, param, group, saved, label)
+        others = (*accumulation.KEYS, *([SLOW] if self._lookahead else []))
+        rule = self.rule_of(group)
+        entries = base_checkpoint.loaded_entries(rule, param, group, saved, label, others)
+        entries |= base_checkpoint.loaded_slow(param, group, saved, label)
+        return entries | accumulation.loaded_entries(param, saved, label)
 
     def _loaded(self) -> None:
-        saving.restore(self)
+        losses = checkpoint.restore(self.param_groups, self._settings, self._updater)
+        self._losses.restore(losses, self.step_count)
+        self._follow_pauses()
+        self._engine.counters.ranks_are_checked = False

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from .buckets import Offer
 
@@ -47,7 +48,7 @@ class Introduction(NamedTuple):
     by_model: Mapping[str, Mapping[str, float | None]]
     """The arguments that map names to numbers. A rank may give any part of each."""
     globs: list[str]
-    matched: set[str]
+    unmatched: set[str]
     buckets: Offer
 
 
@@ -56,7 +57,8 @@ def agree(ranks: list[Introduction]) -> dict[str, dict[str, Any]]:
     merged: dict[str, dict[str, Any]] = {}
     for rank, theirs in enumerate(ranks):
         for option in {**ranks[0].options, **theirs.options}:
-            if (first := ranks[0].options.get(option)) != (other := theirs.options.get(option)):
+            first, other = (_comparable(each.options.get(option)) for each in (ranks[0], theirs))
+            if first != other:
                 raise ValueError(
                     f"ranks disagree on {option}: {first} on rank 0, {other} on rank {rank}. Pass "
                     "the same options everywhere; overrides can set one model's apart."
@@ -68,7 +70,16 @@ def agree(ranks: list[Introduction]) -> dict[str, dict[str, Any]]:
                     raise ValueError(
                         f"ranks disagree on {argument}[{name!r}]: {known[name]} and {value}"
                     )
-    matched = set().union(*(theirs.matched for theirs in ranks))
+    matched = {glob for theirs in ranks for glob in theirs.globs if glob not in theirs.unmatched}
     if idle := [glob for theirs in ranks for glob in theirs.globs if glob not in matched]:
-        raise ValueError(f"overrides: {idle[0]!r} matches no 'model.parameter' name; case matters")
+        raise ValueError(
+            f"overrides: {idle[0]!r} matches no 'model.parameter' name. Case matters, and a tensor "
+            "that several models hold takes only globs that fit them all, as '*.trunk.*' does"
+        )
     return merged
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_comparable, value))
+    return value.item() if isinstance(value, Tensor) else value

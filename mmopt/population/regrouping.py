@@ -1,89 +1,79 @@
 """Arranges the groups of a population that has changed as a new optimizer would have them.
 
-Then their names and order fit one that is made on the present members, and its scheduler too.
+A checkpoint then fits an optimizer that is made on the present members, and its scheduler too.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
-
-from ..plan.tensors import Groups
-from ..rules.definition import Group
-from .groups import DEFAULT_FACTOR, Holding, Override, comparable, follow_weights
+from ..plan.tensors import Groups, parameters_of
+from .groups import Grouper, Options
+from .schedules import Schedules, Source
 
 
-def regrouped(
-    groups: Groups,
-    tensors: Sequence[Holding],
-    weights: Mapping[str, float],
-    overrides: Sequence[Override],
-    options: Collection[str],
-) -> list[tuple[int, dict[str, Any]]]:
-    """The groups to keep, each with the position of the old one whose options it has.
+def _is_extra(group: Options, position: int) -> bool:
+    """Whether it came from `add_param_group`."""
+    prefix = f"group{position}."
+    return group["model_name"] is None and all(n.startswith(prefix) for n in group["param_names"])
+
+
+class Regrouping:
+    """The constructor works out the change, and `apply` makes it.
 
     A trunk becomes common when a second model holds it, and its last holder's own again.
     """
-    held = {id(tensor.param): tensor for tensor in tensors}
-    by_owner: dict[str | None, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
-    extras, moving = [], []
-    for position, group in enumerate(groups):
-        if (owner := group["model_name"]) is None and _is_extra(group, position):
-            extras.append((position, group))
-            continue
-        pairs = list(zip(group["param_names"], group["params"], strict=True))
-        group["params"], group["param_names"] = [], []
-        for name, param in pairs:
-            if (tensor := held.get(id(param))) and tensor.owner != owner:
-                moving.append((position, group, tensor))
-            elif tensor or owner in weights:
-                _append(group, tensor.name if tensor else name, param)
-        by_owner[owner].append((position, group))
 
-    for position, old, tensor in moving:
-        new = _for_owner(old, tensor, weights, overrides)
-        alike = (g for _, g in by_owner[tensor.owner] if _key(g, options) == _key(new, options))
-        if (home := next(alike, None)) is None:
-            by_owner[tensor.owner].append((position, home := new))
-        _append(home, tensor.name, tensor.param)
+    def __init__(
+        self,
+        groups: Groups,
+        grouper: Grouper,
+        models: Mapping[str, Any],
+        joining: Mapping[str, Any],
+    ) -> None:
+        """`models` are the members to be, and `joining` has the options of any that is new."""
+        self._groups = groups
+        self._extras = [at for at, group in enumerate(groups) if _is_extra(group, at)]
+        position_of = {id(param): at for at, g in enumerate(groups) for param in g["params"]}
+        fresh = grouper.groups({name: models[name] for name in joining}, joining)
+        holders = {position_of.get(id(param)) for param in parameters_of(fresh)} - {None}
+        if not holders.isdisjoint(self._extras):
+            raise ValueError("the model holds a tensor that add_param_group() has already added")
 
-    order = {key: index for index, key in enumerate(held)}
-    kept = [pair for pairs in by_owner.values() for pair in pairs if pair[1]["params"]]
-    kept.sort(key=lambda pair: min(order.get(id(p), len(order)) for p in pair[1]["params"]))
-    for number, (_, group) in enumerate(extras, len(kept)):
-        names = group["param_names"]
-        group["param_names"] = [re.sub(r"^group\d+", f"group{number}", name) for name in names]
-    return kept + extras
+        self._kept = [at for at, group in enumerate(groups) if group["model_name"] in models]
+        if holders or sum(group["model_name"] is None for group in groups) > len(self._extras):
+            self._kept, fresh = [], grouper.groups(models, joining)  # Tensors may change owner.
+        self._fresh: list[tuple[int | None, dict[str, Any]]] = []
+        """Each with the position of the live group that it continues, whose options stay."""
+        taken = {None}
+        for group in fresh:
+            positions: Any = (position_of.get(id(param)) for param in group["params"])
+            owned = (at for at in positions if at not in taken)
+            at = next((at for at in owned if groups[at]["model_name"] == group["model_name"]), None)
+            self._fresh.append((at, group))
+            taken.add(at)
 
+    @property
+    def new_groups(self) -> Groups:
+        return [group for at, group in self._fresh if at is None]
 
-def _is_extra(group: Group, position: int) -> bool:
-    """Whether it came from `add_param_group`."""
-    return all(name.startswith(f"group{position}.") for name in group["param_names"])
-
-
-def _append(group: dict[str, Any], name: str, param: Tensor) -> None:
-    group["param_names"].append(name)
-    group["params"].append(param)
-
-
-def _for_owner(
-    old: Group, tensor: Holding, weights: Mapping[str, float], overrides: Sequence[Override]
-) -> dict[str, Any]:
-    """An empty group with the old options, but for the defaults that depend on the owner."""
-    # A scheduler fills a tensor rate in place.
-    group = {k: v.clone() if isinstance(v, Tensor) else v for k, v in old.items()}
-    group.update(params=[], param_names=[], model_name=tensor.owner)
-    group["share"] = tensor.options(overrides).get("share", tensor.owner is not None)
-    follow_weights([group], weights)
-    return group
-
-
-def _key(group: Group, options: Collection[str]) -> dict[str, Any]:
-    """Equal for groups that can be one. A scheduler's `initial_lr` says more than today's rate."""
-    key = {name: comparable(group.get(name)) for name in options}
-    key["lr"] = comparable(group.get("initial_lr", group["lr"]))
-    if group["lr_factor"] == group[DEFAULT_FACTOR]:
-        key["lr_factor"] = None
-    return key
+    def apply(
+        self, append: Callable[[dict[str, Any]], None], schedules: Schedules, default_lr: Any
+    ) -> list[Source]:
+        """Edits the list in place, for wrappers that hold it. `append` adds a new group to it."""
+        before = list(self._groups)
+        self._groups.clear()  # A new group may take a tensor from an old one.
+        arranged = [(before[at], Source(at)) for at in self._kept]
+        for at, group in self._fresh:
+            if at is None:
+                append(group)
+                arranged.append((group, schedules.join(group, default_lr)))
+            else:
+                before[at].update(params=group["params"], param_names=group["param_names"])
+                arranged.append((before[at], Source(at)))
+        for at in self._extras:
+            prefix, names = f"group{len(arranged)}", before[at]["param_names"]
+            before[at]["param_names"] = [re.sub(r"^group\d+", prefix, name) for name in names]
+            arranged.append((before[at], Source(at)))
+        self._groups[:] = [group for group, _ in arranged]
+        return [source for _, source in arranged]

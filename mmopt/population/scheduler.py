@@ -38,8 +38,10 @@ class MultiModelScheduler(LRScheduler):
                 f"warmup_steps is {warmup_steps}, more than total_steps ({total_steps}), so the "
                 "rate would never reach its peak: pass a smaller warmup_steps"
             )
-        inner: Any = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper
-        if not hasattr(inner, "model_weights"):
+        inner: Any = optimizer
+        while hasattr(inner, "optimizer"):  # Lookahead, or Accelerate's wrapper
+            inner = inner.optimizer
+        if not hasattr(inner, "_schedulers"):
             raise TypeError(f"optimizer must be a MultiModelOptimizer, not {type(inner).__name__}")
         names = list(inner.model_weights)
         check_weights("model_schedule_weights", model_schedule_weights or {}, names)
@@ -58,15 +60,17 @@ class MultiModelScheduler(LRScheduler):
             if isinstance(group["lr"], Tensor):
                 group["lr"] = group["lr"].clone()
         super().__init__(optimizer, last_epoch)
+        inner._schedulers.add(self)  # So add_model and remove_model need not be told of it.
 
-    def _shape(self) -> float:
+    def shape(self) -> float:
+        """The factor that the warm-up or the cosine gives every model now."""
         if self.last_epoch < self.warmup_steps:
             return self.last_epoch / self.warmup_steps
         done = (self.last_epoch - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
         return max(self.min_lr_ratio, (1 + math.cos(math.pi * min(1, done))) / 2)
 
     def get_lr(self) -> list[float | Tensor]:
-        shape, rates = self._shape(), []
+        shape, rates = self.shape(), []
         for group in self.optimizer.param_groups:
             name = group["model_name"]
             pace = min(1.5, max(0.5, 1 / self.model_convergence_rates.get(name, 1.0)))
@@ -74,7 +78,7 @@ class MultiModelScheduler(LRScheduler):
             rates.append(initial * shape * self.model_schedule_weights.get(name, 1.0) * pace)
         return rates
 
-    def _keep_for(self, models: Sequence[str]) -> None:
+    def keep_models(self, models: Sequence[str]) -> None:
         """Forgets the models that have left. One that has joined starts with the defaults."""
         self.model_schedule_weights, self.model_convergence_rates = (
             {name: values.get(name, 1.0) for name in models}

@@ -44,12 +44,13 @@ def drop_in(name, dtype=torch.float32, **options):
 def population(dtype=torch.float32, **options):
     """Its checkpoint is taken one batch into a window of three."""
     models = {name: list(zip("wb", weights(dtype, ord(name)), strict=True)) for name in "abc"}
+    factor = "lr_scale" if mmopt.__version__ == "0.1.0" else "lr_factor"
     with warnings.catch_warnings(action="ignore"):
         return mmopt.MultiModelOptimizer(
             models,
             lr=0.05,
             model_weights={"a": 1, "b": 2, "c": 4},
-            overrides={"a.w": {"lr_scale": 0.25}, "c.b": {"lr_scale": 3.0, "share": False}},
+            overrides={"a.w": {factor: 0.25}, "c.b": {factor: 3.0, "share": False}},
             gradient_accumulation_steps=3,
             warmup_steps=3,
             sync_frequency=2,

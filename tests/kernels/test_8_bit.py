@@ -589,7 +589,7 @@ def test_copy_model_converts_the_codes(layout, state_dtype):
 def test_a_stack_trains_as_its_members_would():
     members, x = {name: nn.Linear(67, 65) for name in "abc"}, torch.randn(4, 67)
     apart = copy.deepcopy(members)
-    options = {"state_dtype": "int8", "clip_grad_norm": 1.0}
+    options = {"state_dtype": "int8", "clip_grad_norm": 1.0, "sharing_ratio": 0.2}
     stacked = mmopt.MultiModelOptimizer(stack := mmopt.Stack(members), **options)
     looped = mmopt.MultiModelOptimizer(apart, **options)
     for _ in range(4):

@@ -481,7 +481,7 @@ def codes_in_a_spread_population():
 
 def accumulation_on_replicas_and_shards():
     model = DistributedDataParallel(net())
-    optimizer = mmopt.MultiModelOptimizer({"a": model.module}, gradient_accumulation_steps=2)
+    optimizer = mmopt.MultiModelOptimizer({"a": model}, gradient_accumulation_steps=2)
     for _ in range(2):
         model(torch.randn(WORLD, 4, 5)[RANK]).sum().backward()
         with torch.no_grad():
@@ -490,15 +490,21 @@ def accumulation_on_replicas_and_shards():
     assert_equal_on_all_ranks(params_of(optimizer))
     with model.no_sync():
         model(torch.randn(4, 5)).sum().backward()
-    with pytest.raises(RuntimeError, match="no_sync"):
+    with pytest.raises(RuntimeError, match="made under no_sync"):
         optimizer.step()
+    with pytest.raises(RuntimeError, match="Pass the wrappers"):
+        mmopt.MultiModelOptimizer({"a": model.module}, gradient_accumulation_steps=2).step()
 
     models = sharded(twins := [net(), net()])
-    optimizers = [optimizer_for(m, gradient_accumulation_steps=2) for m in (models, twins)]
-    for _ in range(4):
-        backward(models, twins)
-        for optimizer in optimizers:
-            optimizer.step()
+    optimizers = [optimizer_for(models, gradient_accumulation_steps=2), optimizer_for(twins)]
+    for _ in range(2):
+        window = []
+        for _ in range(2):
+            backward(models, twins)
+            optimizers[0].step()
+            window.append([twin.grad for twin in params_of(optimizers[1])])
+        torch._foreach_add_(window[1], window[0])
+        optimizers[1].step()
     for param, twin in zip(*map(params_of, optimizers), strict=True):
         assert_near(full(param), wide(twin))
 
