@@ -62,10 +62,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     stack = mmopt.Stack([network() for _ in range(args.models)]).to(device)
-    rates = {f"{name}.*": {"lr": 10 ** random.uniform(-4, -1)} for name in stack}
-    optimizer = mmopt.MultiModelOptimizer(
-        stack, clip_grad_norm=1.0, sharing_ratio=0, overrides=rates
-    )
+    rates = [10 ** random.uniform(-4, -1) for _ in stack]
+    optimizer = mmopt.MultiModelOptimizer(stack, lr=rates, clip_grad_norm=1.0)
     held_out, curves = spiral(2000, device), defaultdict(list)
     rounds = 2 * int(math.log2(args.models))
     with tqdm(total=rounds * args.updates, unit="update") as progress:

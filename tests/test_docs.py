@@ -47,6 +47,7 @@ def test_every_page_with_code_is_run_and_every_link_leads_somewhere():
         "recipes",
         "new-rule",
         "stack",
+        "sweeps",
         "muon",
         "8-bit",
         "average",
@@ -150,6 +151,16 @@ def test_recipes(run):
     assert names["multi_task"].state[names["trunk"].weight]["step"] == 20
     assert_same(names["anchor"].state_dict(), start.state_dict())
     assert 0 < distance(names["student"], start) < moved[2]
+
+
+def test_sweeps(run):
+    names = run("docs/sweeps.md")
+    stack, optimizer, adapters = names["stack"], names["optimizer"], names["adapters"]
+    assert optimizer.paused == {"1", "2"} and list(stack) == ["1", "2", "child"]
+    scores = names["losses_of"](stack, *names["held_out"])
+    assert scores[-1].item() == pytest.approx(names["best"][names["winner"]][0]) and scores[-1] < 1
+    assert adapters.fallback is None and names["first"].weight not in names["lora"].state
+    assert names["adapted_losses"].argsort().tolist() == [2, 1, 0]
 
 
 def test_stack(run):

@@ -1,5 +1,6 @@
 """The commands and examples, on tiny models that are made here."""
 
+import copy
 import importlib
 import re
 import sys
@@ -9,7 +10,9 @@ import pytest
 import torch
 from helpers import ROOT, run_python
 from reference import assert_same
+from sweep_loop import looped_sweep
 
+import mmopt
 from mmopt.__main__ import main
 
 ROWS = [(f"{word} film , {'very ' * i}{word}", i % 2) for i, word in enumerate(["bad", "good"] * 6)]
@@ -265,3 +268,25 @@ def test_population_based_training(example, capsys, tmp_path):
     example("population_based_training", "--models", 9, "--updates", 60, "--plot", plot)
     assert float(capsys.readouterr().out.split()[-1]) > 0.8  # chance is 1/3
     assert plot.stat().st_size
+
+
+def test_sweep(example, capsys, tmp_path):
+    example("sweep", "--epochs", 4, "--plot", plot := tmp_path / "sweep.png")
+    _, *rows, _ = (line.split() for line in capsys.readouterr().out.splitlines())
+    losses = [float(row[4]) for row in rows]
+    assert len(rows) == 12 and losses == sorted(losses)
+    assert float(rows[0][5]) > 0.93 and plot.stat().st_size  # The larger class is 63% of the rows.
+
+
+def test_the_sweep_matches_a_loop_of_torch_optimizers(example, monkeypatch):
+    sweep = importlib.import_module("sweep")
+    monkeypatch.setattr(sweep, "PATIENCE", 1)
+    # Without dropout, whose draws would come in another order.
+    trials = [sweep.Trial(lr, decay, 0) for lr, decay in [(1e-3, 0.3), (3e-2, 0)] for _ in range(5)]
+    data = *sweep.load_folds(2, "cpu"), torch.rand(5, 456).argsort()
+    models = [sweep.network(0) for _ in trials]
+    result = sweep.sweep(mmopt.Stack(copy.deepcopy(models)), trials, *data)
+    losses, weights = zip(*looped_sweep(sweep, models, trials, *data), strict=True)
+    assert 0 < (result.curves[-1] == result.curves[-2]).sum() < 10  # Some have stopped.
+    assert result.curves.amin(0).tolist() == pytest.approx(losses, rel=1e-3)
+    torch.testing.assert_close(result.weights, list(weights), rtol=0, atol=1e-3)

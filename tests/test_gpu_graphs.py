@@ -184,6 +184,24 @@ def test_a_populations_replays_share_sync_and_follow_the_schedule(target):
         assert_near(param, wide(expected))
 
 
+def test_a_populations_replays_follow_a_copy_and_its_members_cannot_change(target):
+    eager, graphed = warm_twins(lambda models: multi(models, target, sharing_ratio=0))
+    graph = captured(graphed.step)
+    for optimizer in (eager, graphed):
+        optimizer.copy_model("a", "b")
+    step_both(eager, graphed, graph.replay)
+    for param, expected in zip(params_of(graphed), params_of(eager), strict=True):
+        assert_near(param, wide(expected))
+    new = torch.nn.Linear(2, 2).cuda()
+    for change in (
+        graphed.remove_model,
+        graphed.pause_model,
+        lambda _: graphed.add_model("c", new),
+    ):
+        with pytest.raises(RuntimeError, match=r"optimizer.release_graphs\(\)"):
+            change("a")
+
+
 def test_a_first_step_cannot_be_captured(target):
     give_grads(params := make_params(SHAPES, "cuda"))
     optimizer = mmopt.AdamW(params, backend=target.backend)

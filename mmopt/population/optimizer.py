@@ -436,6 +436,8 @@ class MultiModelOptimizer(FusedOptimizer):
     def _set_paused(self, name: str, paused: frozenset[str]) -> None:
         if name not in (names := self._settings.model_weights):
             raise ValueError(f"there is no model {name!r}, only {list(names)}")
+        if paused != self.paused:
+            self._refuse_while_captured("pausing or resuming a model")
         self._settings.update({"paused": paused})
         self._follow_pauses()
 
@@ -502,8 +504,8 @@ class MultiModelOptimizer(FusedOptimizer):
     def _refuse_while_captured(self, call: str) -> None:
         if self._engine.is_captured:
             raise RuntimeError(
-                f"{call} moves memory that a captured CUDA graph uses: drop the graph, call "
-                "optimizer.release_graphs(), and capture again afterwards"
+                f"a CUDA graph that was captured by hand cannot follow {call}: drop the graph, "
+                "call optimizer.release_graphs(), and capture again afterwards"
             )
 
     def _check_members_may_change(self, call: str, schedulers: Any) -> Schedules:

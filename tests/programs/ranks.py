@@ -515,10 +515,9 @@ def a_spread_population_refuses_dcp():
         models, clip_grad_norm={name: 1 + RANK}, process_group=dist.group.WORLD
     )
     assert optimizer.clip_grad_norm == {f"m{rank}": 1 + rank for rank in range(WORLD)}
-    with pytest.raises(RuntimeError, match="a file for each rank"):
-        get_state_dict(models, optimizer)
-    with pytest.raises((ValueError, dcp.CheckpointException), match="a file for each rank"):
-        dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id=FOLDER / "spread")
+    for saved in (get_state_dict(models, optimizer)[1], optimizer.state_dict()):
+        with pytest.raises((ValueError, dcp.CheckpointException), match="a file for each rank"):
+            dcp.save({"optimizer": saved}, checkpoint_id=FOLDER / "spread")
     optimizer.load_state_dict(optimizer.state_dict())
     assert optimizer.step_count == 0
 
@@ -527,22 +526,25 @@ def overflow_in_a_window():
     """One rank's scaler drops a batch, and then a whole window. The ranks stay in step."""
     everyone, mine, whole, optimizer = spread(gradient_accumulation_steps=2, sync_frequency=1)
     scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    whole.gradient_accumulation_steps = 1  # Its gradients add up in `.grad`.
     for call in range(8):
-        give_grads(params_of(whole))
-        for name, params in mine.items():
-            for param, twin in zip(params, everyone[name], strict=True):
-                param.grad = scaler.scale(twin.grad)
-        if call in (1, 2, 4, 5):
-            if RANK == 1:
-                mine["m1"][1].grad[0] = torch.inf
-            for twin in everyone["m1"]:
-                twin.grad = None
+        overflows = call in (1, 2, 4, 5)
+        for name, twins in everyone.items():
+            grads = [torch.randn_like(twin) for twin in twins]
+            for param, grad in zip(mine.get(name, ()), grads, strict=False):
+                param.grad = scaler.scale(grad)
+            if not (overflows and name == "m1"):
+                torch.autograd.backward(twins, grads)
+        if overflows and RANK == 1:
+            mine["m1"][1].grad[0] = torch.inf
         if call == 6:
             scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()
-        whole.step()
-        assert optimizer.current_accumulation_step == whole.current_accumulation_step
+        if call % 2:
+            whole.step()
+            whole.zero_grad()
+        assert optimizer.current_accumulation_step == (call + 1) % 2
     assert scaler.get_scale() == (4 if RANK == 1 else 64)
     assert_as_one_process(everyone, mine)
 
@@ -684,7 +686,11 @@ def merging_and_metrics():
     optimizer = mmopt.MultiModelOptimizer(
         {name: everyone[name]}, model_weights=own_weight, process_group=dist.group.WORLD
     )
-    torch.testing.assert_close(optimizer.averaged_state_dict(), whole.averaged_state_dict())
+    torch.testing.assert_close(
+        *(o.averaged_state_dict(update_bn=False) for o in (optimizer, whole))
+    )
+    with pytest.raises(ValueError, match="update_bn=batches"):
+        optimizer.averaged_state_dict()
     assert optimizer.metrics()[f"distance/{name}"] == pytest.approx(
         whole.metrics()[f"distance/{name}"]
     )
