@@ -34,6 +34,13 @@ def _out_of_step() -> RuntimeError:
     )
 
 
+def overflow_error(models: Sequence[str]) -> RuntimeError:
+    return RuntimeError(
+        f"the gradients of {', '.join(map(repr, models))} overflow at every loss scale, so the "
+        "GradScaler skips the other models too: call pause_model() or remove_model(), and go on"
+    )
+
+
 class DeviceCounters:
     """`models` lies where the policy runs. `status` lies in host memory, so nobody waits for it."""
 
@@ -130,11 +137,7 @@ class DeviceCounters:
         live = [at for at in range(len(norms)) if not (paused and paused[at])]
         finite, positive = norms.isfinite().tolist(), (norms > 0).tolist()
         if any(finite[at] and positive[at] for at in live):
-            names = ", ".join(repr(self.names[at]) for at in live if not finite[at])
-            return RuntimeError(
-                f"the gradients of {names} overflow at every loss scale, so the GradScaler skips "
-                "the other models too: call pause_model() or remove_model(), and go on"
-            )
+            return overflow_error([self.names[at] for at in live if not finite[at]])
         return RuntimeError(
             f"{MOST_SKIPS} steps in a row were skipped because the gradient norm was not "
             "finite, so nothing is training. torch.autograd.detect_anomaly() finds the cause."

@@ -42,6 +42,16 @@ class Window:
         found = (self._state.get(param, {}) for param in self._active.values())
         return [partial(entries.__setitem__, BATCHES, 0) for entries in found if BATCHES in entries]
 
+    def overflowing_models(self) -> list[str]:
+        """Those that have a gradient that is not finite, provided that some other has none."""
+        finite: dict[str, bool] = {}
+        for position, param in self._active.items():
+            if (name := self._inputs.options[position]["model_name"]) and param.grad is not None:
+                finite[name] = finite.get(name, True) and bool(
+                    param.grad.to_dense().isfinite().all()
+                )
+        return [name for name in finite if not finite[name]] if any(finite.values()) else []
+
     def drop_gradients(self) -> None:
         for param in self._inputs.params:
             param.grad = None

@@ -1,6 +1,7 @@
 """Which tensors are peers, in this process and across ranks."""
 
 import pickle
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -13,7 +14,8 @@ from ..plan.tensors import Groups, memory_order, real, working_dtype
 from ..rules.definition import Group, Rule
 from ..rules.trace import trace
 from .groups import Name
-from .members import WRAPPERS, named_parameters, shortened
+from .members import WRAPPERS, listed, named_parameters, shortened
+from .settings import Settings
 
 Matcher: TypeAlias = Callable[[str, str, Tensor], Hashable | None]
 Offer: TypeAlias = Mapping[Hashable, list[tuple[Name, Remote]]]
@@ -38,6 +40,7 @@ class Buckets:
         """By model and parameter name, since a wrapper may swap the groups' tensors for others."""
         self._spanning: dict[Hashable, tuple[Remote, list[Name]]] = {}
         """The buckets with members on several ranks, in an order common to all."""
+        self._checked: frozenset[str] = frozenset()
 
     def __deepcopy__(self, memo: Any) -> "Buckets":
         copy = object.__new__(Buckets)
@@ -116,6 +119,27 @@ class Buckets:
     def names(self, groups: Groups) -> list[list[Name]]:
         """Their members' names, on all ranks."""
         return [list(names) for _, names in self._found(groups)]
+
+    def warn(self, groups: Groups, settings: Settings) -> None:
+        """Of coupling that does nothing, or harm. Each check is made when it first applies."""
+        syncs = settings.sync_frequency is not None and settings.sync_ratio > 0
+        couples = (syncs or settings.sharing_ratio > 0) and len(settings.model_weights) > 1
+        if couples and "loners" not in self._checked:
+            self._checked |= {"loners"}
+            coupled = {model for bucket in self.names(groups) for model, _ in bucket}
+            if loners := [name for name in self.keys if name not in coupled]:
+                warnings.warn(
+                    f"the models {listed(loners)} are in no bucket, so they train as if alone: "
+                    "none of their parameters has the key and shape of another. See `match`.",
+                    stacklevel=3,
+                )
+        if syncs and self.match == "role" and "role" not in self._checked:
+            self._checked |= {"role"}
+            warnings.warn(
+                "sync is on, and match='role' averages unlike layers, which erases what pretrained "
+                "models know. Sync by name suits models that start from one checkpoint.",
+                stacklevel=3,
+            )
 
 
 def _base_prefix(model: Any) -> str:

@@ -89,7 +89,8 @@ def pair_by_name(
     return pairs
 
 
-def check(saved: Sequence[Group], settings: Settings) -> None:
+def checked_settings(saved: Sequence[Group], settings: Settings) -> dict[str, Any]:
+    """Raises if anything that the population has added is damaged."""
     for group in saved:
         needed = (*_PROGRESS, *RATIOS, *GROUP_OPTIONS, _SETTINGS)
         if lost := [key for key in needed if key not in group]:
@@ -102,7 +103,7 @@ def check(saved: Sequence[Group], settings: Settings) -> None:
         losses = group.get(_LOSSES, [])
         if not isinstance(losses, list) or not all(isinstance(loss, float) for loss in losses):
             raise damaged(f"its {_LOSSES} are not a list of numbers")
-    settings.parsed(pair for group in saved for pair in group[_SETTINGS])
+    return settings.parsed(pair for group in saved for pair in group[_SETTINGS])
 
 
 def restore(groups: Groups, settings: Settings, updater: Updater) -> dict[str, list[float]]:

@@ -1,7 +1,7 @@
 """The models of a population: modules or (name, parameter) pairs, perhaps in a Stack."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
@@ -63,6 +63,10 @@ class Members:
                     f"the stack's member {name!r} was replaced, so it would never train: call the "
                     f"optimizer's remove_model({name!r}), then add_model({name!r}, the new one)"
                 )
+
+
+def listed(names: Sequence[str]) -> str:
+    return f"{list(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def rereadable(model: Any) -> Any:

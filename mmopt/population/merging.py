@@ -26,7 +26,7 @@ from ..plan.tensors import (
     sharding,
     widest_dtype,
 )
-from .members import SELF_REMOVING
+from .members import SELF_REMOVING, listed
 from .ranks import gather
 
 _PIECE = 1 << 20
@@ -166,10 +166,6 @@ class ExactWeights:
                 stacklevel=3,
             )
         return merged
-
-
-def listed(names: Sequence[str]) -> str:
-    return f"{list(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _statistics(model: Any, entries: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,5 @@
 """MultiModelOptimizer: its arguments and its methods. The objects beside it hold the state."""
 
-import logging
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 from zlib import crc32
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engine import StepInputs, Structure
-from ..engine.choice import assign, check_backend
+from ..engine.choice import check_backend
 from ..optim import checkpoint as base_checkpoint
 from ..optim.base import FusedOptimizer
 from ..optim.options import NOT_NEGATIVE, check_flag, check_number, check_shapes
@@ -35,7 +33,7 @@ from .groups import (
     option_names,
 )
 from .members import Members, named_parameters, rereadable
-from .merging import ExactWeights, listed
+from .merging import ExactWeights
 from .overflows import OverflowFilter
 from .regrouping import Regrouping
 from .schedules import Registered, Schedules
@@ -194,10 +192,9 @@ class MultiModelOptimizer(FusedOptimizer):
         self._losses, self._overflows = reports.Losses(self._members.models), OverflowFilter()
         self._refuse_no_sync = accumulation.NoSyncCheck()
         self._schedulers = Registered()
-        self._warned: set[str] = set()
         self._finish_groups(self.param_groups)
         self._is_built = True
-        self._warn_of_coupling()
+        self._buckets.warn(self.param_groups, self._settings)
 
     def _first_groups(self) -> Groups:
         grouper = self._grouper
@@ -240,28 +237,7 @@ class MultiModelOptimizer(FusedOptimizer):
         if name == "model_weights":
             follow_weights(self.param_groups, self._settings.model_weights)
         if self._is_built:
-            self._warn_of_coupling()
-
-    def _warn_of_coupling(self) -> None:
-        """Makes each check once, as soon as it applies."""
-        syncs = self.sync_every_step and self.sync_ratio > 0
-        couples = (syncs or self.sharing_ratio > 0) and len(self._settings.model_weights) > 1
-        if couples and "loners" not in self._warned:
-            self._warned.add("loners")
-            coupled = {model for bucket in self.buckets() for model, _ in bucket}
-            if loners := [name for name in self._members.models if name not in coupled]:
-                warnings.warn(
-                    f"the models {listed(loners)} are in no bucket, so they train as if alone: "
-                    "none of their parameters has the key and shape of another. See `match`.",
-                    stacklevel=3,
-                )
-        if syncs and self._buckets.match == "role" and "role" not in self._warned:
-            self._warned.add("role")
-            warnings.warn(
-                "sync is on, and match='role' averages unlike layers, which erases what pretrained "
-                "models know. Sync by name suits models that start from one checkpoint.",
-                stacklevel=3,
-            )
+            self._buckets.warn(self.param_groups, self._settings)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -521,17 +497,10 @@ class MultiModelOptimizer(FusedOptimizer):
         self, settings: Mapping[str, Any], regrouping: Regrouping, schedules: Schedules
     ) -> None:
         groups, names = self.param_groups, list(self._members.models)
-        before = [(group, group["params"]) for group in groups]
         self._settings.update(settings)
-        schedules.follow(
-            groups, regrouping.apply(self._append_group, schedules, self.defaults["lr"]), names
-        )
-        group_of = {id(param): group for group in groups for param in group["params"]}
-        for old, params in before:
-            for param in params:  # A trunk that changes owner keeps its state, under the same rule.
-                new = group_of.get(id(param))
-                if new is not old and (new is None or self.rule_of(new) is not self.rule_of(old)):
-                    self.state.pop(param, None)
+        sources = regrouping.apply(self._append_group, schedules, self.defaults["lr"])
+        schedules.follow(groups, sources, names)
+        regrouping.drop_stale_state(self.state, self.rule_of)
         self._losses.keep_models(names)
         self._follow_pauses()
         self._engine.forget_plan()
@@ -563,10 +532,7 @@ class MultiModelOptimizer(FusedOptimizer):
     def log_metrics(self, losses: Mapping[str, Tensor | float] | Sequence[float] | Tensor) -> None:
         """Records losses, by name or as a vector. Every 100 updates, logs their means and rates."""
         self._losses.record(losses, self._members.order())
-        if reports.logger.isEnabledFor(logging.INFO) and self._losses.is_due(self.step_count):
-            rates, message = self._rates(), "update %d, %s: loss %.4f, lr %.3g"
-            for name, mean in self._losses.means(wait=False).items():
-                reports.logger.info(message, self.step_count, name, mean, rates[name])
+        self._losses.log_if_due(self)
 
     def buckets(self) -> list[list[Name]]:
         """The (model name, parameter name) of the members of each bucket that has two or more.
@@ -574,9 +540,6 @@ class MultiModelOptimizer(FusedOptimizer):
         Buckets that lie wholly on another rank are left out.
         """
         return self._buckets.names(self.param_groups)
-
-    def _exact_weights(self) -> ExactWeights:
-        return ExactWeights(self.param_groups, self.state, self.process_group)
 
     def averaged_state_dict(self, update_bn: Iterable[Any] | bool | None = None) -> dict[str, Any]:
         """One model's `state_dict`: the weighted mean of models of one architecture.
@@ -588,67 +551,16 @@ class MultiModelOptimizer(FusedOptimizer):
                 `swa_utils.update_bn`. Models that differ in those need it, since their mean does
                 not suit the mean of the weights. False takes that mean all the same.
         """
-        return self._exact_weights().averaged(self._members.models, self.model_weights, update_bn)
-
-    def _rates(self) -> dict[str, float]:
-        multiplier, by_name = self.get_lr_multiplier(), self.model_param_groups
-        return {name: reports.rate_of(groups, multiplier) for name, groups in by_name.items()}
-
-    def _backends(self, name: str, groups: Groups) -> set[str]:
-        """Those that have run the model's tensors, or before any step those that would."""
-        if (plan := self._engine.plan) and (found := plan.backends([name])):
-            return found
-        pairs = {(self.rule_of(group), p.device) for group in groups for p in group["params"]}
-        types = {device.type for _, device in pairs}
-        return {
-            "torch" if rule.whole else assign(self.backend, types, rule, d) for rule, d in pairs
-        }
+        weights = ExactWeights(self.param_groups, self.state, self.process_group)
+        return weights.averaged(self._members.models, self.model_weights, update_bn)
 
     def summary(self) -> str:
         """A table of what is coupled to what. All ranks must call this."""
-        buckets, weights = self._buckets.peers(self.param_groups), self.model_weights
-        sizes, coupled = reports.sizes(self.param_groups, buckets)
-        correlations, rates = self._exact_weights().correlations(buckets), self._rates()
-        rows = [
-            {
-                "model": name + " (paused)" * (name in self.paused),
-                "parameters": f"{sizes[name]:,}",
-                "in buckets": f"{coupled[name] / max(1, sizes[name]):.1%}",
-                "correlation": f"{correlations[name]:.3f}" if name in correlations else "-",
-                "weight": f"{weights[name]:.3f}",
-                "rate": f"{rates[name]:.3g}",
-                "backend": "+".join(sorted(self._backends(name, groups))),
-            }
-            for name, groups in self.model_param_groups.items()
-        ]
-        sync = f"sync {self.sync_ratio:g} every {self.sync_frequency}"
-        heading = [
-            f"{self.rule.name}, {len(buckets)} buckets",
-            f"sharing {self.sharing_ratio:g} every {self.grad_sync_frequency}",
-            sync if self.sync_frequency else "no sync",
-        ]
-        if sizes[None]:
-            heading.append(f"{sizes[None]:,} parameters belong to no one model")
-        return f"{'; '.join(heading)}\n{reports.table(rows)}"
+        return reports.summary(self, self._buckets.peers(self.param_groups), self._engine.plan)
 
     def metrics(self) -> dict[str, float]:
         """Scalars keyed "quantity/model". Waits for the GPU, and all ranks must call it."""
-        buckets, groups = self._buckets.peers(self.param_groups), self.model_param_groups
-        distances = self._exact_weights().distances(buckets, self.model_weights)
-        clips = self.clip_grad_norm is not None
-        columns: dict[str, Mapping[str, Any]] = {
-            "loss": self._losses.means(),
-            "lr": self._rates(),
-            "grad_norm": self.grad_norms if clips else reports.gradient_norms(groups),
-            "updates_sat_out": self.skipped_steps,
-            "distance": dict.fromkeys(groups, 0.0) | distances,
-        }
-        return {
-            f"{column}/{name}": float(values[name])
-            for column, values in columns.items()
-            for name in groups
-            if name in values
-        }
+        return reports.metrics(self, self._buckets.peers(self.param_groups), self._losses)
 
     # Checkpoints.
 
@@ -663,7 +575,8 @@ class MultiModelOptimizer(FusedOptimizer):
 
     def _pair_groups(self, saved_groups: Sequence[Group]) -> list[tuple[Group, Sequence[Any]]]:
         pairs = checkpoint.pair_by_name(self.param_groups, saved_groups)
-        checkpoint.check(saved_groups, self._settings)
+        if checkpoint.checked_settings(saved_groups, self._settings)["paused"] != self.paused:
+            self._refuse_while_captured("a checkpoint in which other models are paused")
         return pairs
 
     def _load_entries(self, param: Tensor, group: Group, saved: Any, label: str) -> dict[str, Any]:

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..plan.tensors import Groups, parameters_of
+from ..plan.tensors import Groups, State, parameters_of
+from ..rules.definition import Group, Rule
 from .groups import Grouper, Options
 from .schedules import Schedules, Source
 
@@ -33,6 +34,7 @@ class Regrouping:
     ) -> None:
         """`models` are the members to be, and `joining` has the options of any that is new."""
         self._groups = groups
+        self._before = [(group, group["params"]) for group in groups]
         self._extras = [at for at, group in enumerate(groups) if _is_extra(group, at)]
         position_of = {id(param): at for at, g in enumerate(groups) for param in g["params"]}
         fresh = grouper.groups({name: models[name] for name in joining}, joining)
@@ -61,7 +63,7 @@ class Regrouping:
         self, append: Callable[[dict[str, Any]], None], schedules: Schedules, default_lr: Any
     ) -> list[Source]:
         """Edits the list in place, for wrappers that hold it. `append` adds a new group to it."""
-        before = list(self._groups)
+        before = [group for group, _ in self._before]
         self._groups.clear()  # A new group may take a tensor from an old one.
         arranged = [(before[at], Source(at)) for at in self._kept]
         for at, group in self._fresh:
@@ -77,3 +79,12 @@ class Regrouping:
             arranged.append((before[at], Source(at)))
         self._groups[:] = [group for group, _ in arranged]
         return [source for _, source in arranged]
+
+    def drop_stale_state(self, state: State, rule_of: Callable[[Group], Rule]) -> None:
+        """A tensor that has changed owner keeps its state, if its rule is the same."""
+        group_of = {id(param): group for group in self._groups for param in group["params"]}
+        for old, params in self._before:
+            for param in params:
+                new = group_of.get(id(param))
+                if new is not old and (new is None or rule_of(new) is not rule_of(old)):
+                    state.pop(param, None)

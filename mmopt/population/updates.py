@@ -6,13 +6,14 @@ from typing import Any
 
 from ..codegen.numbers import evaluate
 from ..engine import Action, Engine, Schedule, StepConfig, StepInputs
+from ..engine.counters import overflow_error
 from ..engine.signals import deferred_signals
 from ..optim.options import COUNT_OR_ZERO, check_number
 from ..plan.layout import ModelRow
 from ..plan.workspace import is_capturing
 from ..rules.definition import Group, Rule
 from ..rules.language import Node
-from ..rules.policy import schedule
+from ..rules.policy import LEAST_SCALE, MOST_OVERFLOWS, schedule
 from . import accumulation
 from .accumulation import Window
 from .settings import COMMON, Settings
@@ -21,7 +22,7 @@ COUNTERS = ("step_count", "current_accumulation_step", "manual_syncs")
 
 
 class Updater:
-    current_accumulation_step = manual_syncs = _updates = 0
+    current_accumulation_step = manual_syncs = _updates = _overflows = 0
     state_is_placeholder = False
     """Whether the state was made for a distributed checkpoint, and no update has used it."""
     has_clipped = False
@@ -103,15 +104,20 @@ class Updater:
         grads = [total if param.grad is None else param.grad for param, total in pairs]
         with deferred_signals():
             self._engine.prepare(inputs._replace(grads=grads), config)  # It raises if a step would.
+            culprits = window.overflowing_models() if overflowed else []
+            self._overflows = self._overflows + 1 if culprits else 0
             if overflowed:
                 window.drop_gradients()
             else:
                 window.take_gradients(rule_of, 1 / scale)
             if self.current_accumulation_step + 1 < self._settings.gradient_accumulation_steps:
                 self.current_accumulation_step += 1
-                return
-            self._engine.expects_gradients &= not overflowed  # The window may well be empty.
-            self.update(inputs._replace(grads=window.sums()), config, window.resets())
+            else:
+                self._engine.expects_gradients &= not overflowed  # The window may well be empty.
+                self.update(inputs._replace(grads=window.sums()), config, window.resets())
+        if culprits and (self._overflows >= MOST_OVERFLOWS or scale <= LEAST_SCALE):
+            self._overflows = 0
+            raise overflow_error(culprits)
 
     def make_state(
         self, inputs: StepInputs, config: StepConfig, rule_of: Callable[[Group], Rule]
