@@ -5,12 +5,18 @@ Each is looked up only when it is needed, so a rename in torch cannot break `imp
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
 def local_shard(tensor: Any) -> Tensor:
     """A DTensor's part on this rank. `to_local()` takes longer than the rest of a small step."""
     return tensor._local_tensor
+
+
+def fused_operator(name: str) -> Any:
+    """torch's one-pass "adam", "adamw" or "sgd", or None. With no compiler it doubles the speed."""
+    return getattr(torch, f"_fused_{name}_", None)
 
 
 def is_fsdp1_shard(param: object) -> bool:

@@ -1,150 +1,140 @@
-"""Runs an expression graph as torch operations."""
+"""Runs traced graphs as torch operators. `rules.evaluate` has already decided what numbers can."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
-from math import inf, nan
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..rules.language import CONDITIONS, Node
-from ..rules.trace import Program, in_order
+from ..rules.evaluate import NUMBERS, evaluate
+from ..rules.language import CONDITIONS, Node, as_node, in_order
+from ..rules.trace import Program
 
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    **{
-        name: getattr(torch, name)
-        for name in "add sub mul div pow abs sqrt exp log floor sign lt le eq ne where".split()  # noqa: SIM905
-    },
-    "max": torch.maximum,
-    "min": torch.minimum,
-    "and": torch.logical_and,
-    "or": torch.logical_or,
+_TAKE_A_NUMBER: dict[str, Callable[..., Tensor]] = {
+    **{op: getattr(torch, op) for op in ("add", "sub", "mul", "div", "lt", "le", "eq", "ne")},
+    "add_scaled": lambda a, b, factor, out: torch.add(a, b, alpha=factor, out=out),
+    "addcmul": lambda a, b, c, factor, out: torch.addcmul(a, b, c, value=factor, out=out),
+    "addcdiv": lambda a, b, c, factor, out: torch.addcdiv(a, b, c, value=factor, out=out),
 }
+"""As their last argument. The other operators take only tensors."""
+_RENAMED = {"max": "maximum", "min": "minimum", "and": "logical_and", "or": "logical_or"}
 
 
-def _is_number(node: Node) -> bool:
-    return node.op in ("coef", "const")
+def apply(like: Tensor, op: str, *args: Any, out: Tensor | None = None) -> Tensor:
+    """One operation. Numbers that must be tensors get the dtype and device of `like`."""
+    operator, operands = _TAKE_A_NUMBER.get(op), list(args)
+    for index in range(len(args) - (operator is not None)):
+        if type(args[index]) in NUMBERS:
+            operands[index] = like.new_full((), args[index])
+    return (operator or getattr(torch, _RENAMED.get(op, op)))(*operands, out=out)
 
 
-def _specialise(
-    roots: Sequence[Node], known: Sequence[int | None], has: Sequence[bool]
-) -> list[Node]:
-    """Drops the branches not taken, and multiplication by 1."""
-    simpler: dict[Node, Node] = {}
+def run_elements(
+    program: Program,
+    loaded: Sequence[Any],
+    coefs: Sequence[Any],
+    measures: bool = False,
+    in_place: bool = False,
+) -> list[Any]:
+    """The terms of a rule's sums if it `measures`; else the new value of each of `loaded`.
 
-    def value_of(node: Node) -> float | None:
-        if node.op == "coef":
-            return known[int(node.value)]
-        return node.value if node.op == "const" else None
-
-    def decided(condition: Node) -> bool | None:
-        left, right = map(value_of, condition.args)
-        return left != right if condition.op == "ne" and None not in (left, right) else None
-
-    for node in in_order(roots):
-        args = [simpler[arg] for arg in node.args]
-        if node.op == "mul" and _is_number(args[0]):
-            args.reverse()  # the tensor first, where the result can overwrite it
-        if node.op == "slot" and not has[int(node.value)]:
-            simpler[node] = Node("const", value=0.0)
-        elif node.op in ("mul", "div") and value_of(args[1]) == 1:
-            simpler[node] = args[0]
-        elif node.op == "where" and (taken := decided(args[0])) is not None:
-            simpler[node] = args[1] if taken else args[2]
+    Those are the weight, the gradient and the slots, with None for any that is absent. With
+    `in_place`, the weight and the slots may be overwritten.
+    """
+    if records := torch.is_grad_enabled():  # Autograd keeps operands, which stores would overwrite.
+        loaded = [None if value is None else value.clone() for value in loaded]
+    pattern: Any = tuple([c if type(c) in NUMBERS and c in (0, 1) else type(c) for c in coefs])
+    present = tuple([value is not None for value in loaded[2:]])
+    roots, steps = _schedule(program, measures, pattern, present, in_place)
+    inputs = {"param": loaded, "grad": loaded[1:], "slot": loaded[2:], "coef": coefs}
+    like = loaded[1] if loaded[0] is None else loaded[0]
+    values: dict[Node, Any] = {}
+    for node, spare in steps:
+        if node.args:
+            args = [values[arg] for arg in node.args]
+            if node.value:
+                args[-1] *= node.value
+            out = None if records or spare is None else values[spare]
+            values[node] = apply(like, node.op, *args, out=out)
         else:
-            simpler[node] = Node(node.op, *args, value=node.value)
-    return [simpler[root] for root in roots]
+            values[node] = node.value if node.op == "const" else inputs[node.op][int(node.value)]
+    results = [values[root] for root in roots]
+    if measures:
+        return results
+    # A result that lies in another's memory would be lost when that one is stored.
+    homes = {id(value) for value in loaded if value is not None}
+    pairs = zip(results, loaded, strict=True)
+    return [new.clone() if new is not old and id(new) in homes else new for new, old in pairs]
 
 
-def _fuse(roots: Sequence[Node]) -> list[Node]:
-    """Turns a + c * b, a + c * (b * d) and a + c * (b / d) into one operation each."""
+@cache
+def _schedule(
+    program: Program,
+    measures: bool,
+    coefs: tuple[Any, ...],
+    slots: tuple[bool, ...],
+    in_place: bool,
+) -> tuple[list[Node], list[tuple[Node, Node | None]]]:
+    """The results, and each operation with the argument that it may overwrite.
+
+    A coefficient is given as 0, 1 or its type. This makes about as few passes as handwritten code.
+    """
+
+    def leaf(node: Node) -> Any:
+        if node.op == "coef" and type(coefs[int(node.value)]) in NUMBERS:
+            return coefs[int(node.value)]
+        return 0.0 if node.op == "slot" and not slots[int(node.value)] else node
+
+    stored = zip(program.outputs, (True, True, *slots), strict=True)
+    wanted = program.sums if measures else [new if kept else as_node(0) for new, kept in stored]
+    graph = list(map(as_node, evaluate(wanted, leaf)))
+    roots = _fused(
+        graph, lambda n: n.op == "const" or (n.op == "coef" and coefs[int(n.value)] in NUMBERS)
+    )
+    order = in_order(roots)
+    uses = Counter([*roots, *(arg for node in order for arg in node.args)])
+
+    # An input may be overwritten along the chain of first arguments that ends in its new value.
+    chains: set[Node] = set()
+    homes = [("param", 0), None, *(("slot", index) for index in range(len(slots)))]
+    for node, home in zip(roots, homes, strict=True) if in_place else ():
+        chain = [node]
+        while chain[-1].args:
+            chain.append(chain[-1].args[0])
+        if (chain[-1].op, chain[-1].value) == home and len(chain) > 1:
+            chains.add(chain[-2])
+
+    steps = []
+    for node in order:
+        uses.subtract(node.args)
+        spares = [a for a in node.args if a.args and not a.uniform and a.op not in CONDITIONS]
+        spares = [node.args[0], *spares] if node in chains else spares
+        dead = (arg for arg in spares if not uses[arg] and node.op not in CONDITIONS)
+        steps.append((node, next(dead, None)))
+    return roots, steps
+
+
+def _fused(roots: Sequence[Node], is_number: Callable[[Node], bool]) -> list[Node]:
+    """Makes one operation of each a + b * c, a + k * (b * c) and a + k * (b / c), for a number k.
+
+    Such a node's `value` is the sign of its last argument.
+    """
     uses = Counter([*roots, *(arg for node in in_order(roots) for arg in node.args)])
     fused: dict[Node, Node] = {}
     for node in in_order(roots):
         op, args, value = node.op, node.args, node.value
-        term = args[-1] if op in ("add", "sub") else node
-        if term is not node and term.op == "mul" and uses[term] == 1 and _is_number(term.args[1]):
-            scaled, factor = term.args
+        if op == "mul" and args[0].uniform:
+            args = args[::-1]  # The result can overwrite only a tensor.
+        elif op in ("add", "sub") and (term := args[1]).op == "mul" and uses[term] == 1:
+            scaled, factor = term.args[::-1] if term.args[0].uniform else term.args
             value = 1 if op == "add" else -1
-            if scaled.op in ("mul", "div") and uses[scaled] == 1:
+            if not is_number(factor):
+                op, args = "addcmul", (args[0], scaled, factor, as_node(1))
+            elif scaled.op in ("mul", "div") and uses[scaled] == 1:
                 op, args = f"addc{scaled.op}", (args[0], *scaled.args, factor)
             else:
-                op, args = "scaled_add", (args[0], scaled, factor)
-        fused[node] = Node(op, *(fused[arg] for arg in args), value=value)
+                op, args = "add_scaled", (args[0], scaled, factor)
+        fused[node] = Node(op, *(fused.get(arg, arg) for arg in args), value=value)
     return [fused[root] for root in roots]
-
-
-def _input_name(node: Node) -> str:
-    return f"slots[{node.value}]" if node.op == "slot" else node.op
-
-
-def _expression(node: Node, names: dict[Node, str]) -> str:
-    args = [names[arg] for arg in node.args]
-    if node.op in _OPERATIONS:
-        return f"operations[{node.op!r}]({', '.join(args)}"
-    factor = node.args[-1]
-    number = f"{node.value} * " + (
-        f"coefs[{factor.value}]" if factor.op == "coef" else f"{factor.value}"
-    )
-    call, keyword = ("add", "alpha") if node.op == "scaled_add" else (node.op, "value")
-    return f"torch.{call}({', '.join(args[:-1])}, {keyword}={number}"
-
-
-@cache
-def schedule(
-    program: Program, measures: bool, known: tuple[int | None, ...], has: tuple[bool, ...]
-) -> Callable[..., list[Tensor | None]]:
-    """A function for a rule's outputs, or its sums, when the coefficients are on the host.
-
-    `known` is each coefficient that is 0 or 1, and `has` says which slots exist. The function takes
-    `(param, grad, slots, coefs, number)`, where `number` makes a 0-d tensor. It makes about as few
-    passes as handwritten code, and unless it `measures` it may overwrite `param` and `slots`.
-    """
-    homes = ["param", "grad", *(f"slots[{i}]" for i in range(len(has)))]
-    stored = [True] * len(program.sums) if measures else [True, True, *has]
-    outputs = program.sums if measures else program.outputs
-    roots = _fuse(_specialise([o for o, s in zip(outputs, stored, strict=True) if s], known, has))
-    homes = [""] * len(roots) if measures else [h for h, s in zip(homes, stored, strict=True) if s]
-
-    # An input may be overwritten along the chain of first operands that ends in its new value.
-    may_overwrite: dict[Node, str] = {}
-    for node, home in zip(roots, homes, strict=True):
-        while node.args and home != "grad":
-            may_overwrite.setdefault(node, home)
-            node = node.args[0]
-
-    order = in_order(roots)
-    uses = Counter([*roots, *(arg for node in order for arg in node.args)])
-    names: dict[Node, str] = {}
-    temporaries: set[str] = set()
-    lines = []
-    for node in order:
-        if _is_number(node):
-            names[node] = f"number({f'coefs[{node.value}]' if node.op == 'coef' else node.value})"
-        elif not node.args:
-            names[node] = _input_name(node)
-        else:
-            uses.subtract(node.args)
-            first = names[node.args[0]]
-            spare = uses[node.args[0]] == 0 and node.op not in CONDITIONS
-            if spare and (first in temporaries or first == may_overwrite.get(node)):
-                names[node] = first
-                lines.append(f"{_expression(node, names)}, out={first})")
-            else:
-                names[node] = f"v{len(lines)}"
-                lines.append(f"{names[node]} = {_expression(node, names)})")
-                if not node.uniform and node.op not in CONDITIONS:
-                    temporaries.add(names[node])
-    if measures:  # a term that is the same for all elements still counts once for each
-        names |= {root: f"{names[root]}.to(grad).expand_as(grad)" for root in roots if root.uniform}
-    # A result that lies in another's home would be lost when that one is stored.
-    results = iter(
-        f"{names[root]}.clone()" if names[root] in homes and names[root] != home else names[root]
-        for root, home in zip(roots, homes, strict=True)
-    )
-    lines.append(f"return [{', '.join(next(results) if s else 'None' for s in stored)}]")
-    scope: dict[str, Any] = {"torch": torch, "operations": _OPERATIONS, "inf": inf, "nan": nan}
-    exec("\n    ".join(["def run(param, grad, slots, coefs, number):", *lines]), scope)
-    return scope["run"]

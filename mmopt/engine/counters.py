@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.numbers import evaluate
 from ..plan.layout import ModelRow, Status
 from ..plan.workspace import CPU
+from ..rules.evaluate import evaluate
 from ..rules.policy import MOST_SKIPS, traced_policy
 
 _PAGE = 4096

@@ -95,10 +95,9 @@ class Partitions:
             make = triton.launcher if place.backend == "triton" else make
             return KernelPartition(place.backend, make, plan, space, status, kind.mixed_grads)
         is_coupled = kind.shares or kind.syncs or kind.pulls_back or kind.unscales
-        rows_suffice = kind.action is Action.UPDATE and not is_coupled
-        partition = TorchPartition(plan, space, status, self._positions[place], rows_suffice)
-        partition.decider.is_alone = len(self._positions) == 1 and not kind.checks_ranks
-        partition.decider.is_held = kind.action is Action.PULL_BACK
+        partition = TorchPartition(plan, space, status, self._positions[place])
+        partition.rows_suffice = kind.action is Action.UPDATE and not is_coupled
+        partition.policy.reads_held = kind.action is Action.PULL_BACK
         launches.torch_partitions.append(partition)
         return partition
 

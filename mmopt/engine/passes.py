@@ -88,13 +88,10 @@ class Passes:
         self._measure(works := self._works(stage, self._local.batches))
         works += self._run_spanning(stage, self._measure) if self._exchange else []
         sums = [(self._upload(place, models[work.positions]), work.sums) for place, work in works]
-        table, deciders = self._parts.control.workspace.models, self._launches.torch_partitions
+        table = self._parts.control.workspace.models
 
         def store() -> None:
-            table[:, ModelRow.CLIPPED_NORM] = norms = reduce_by_model(sums, len(table)).sqrt()
-            for partition in deciders:
-                if partition.decider.decided:
-                    partition.decider.decided["clipped_norm"] = norms.to(partition.workspace.device)
+            table[:, ModelRow.CLIPPED_NORM] = reduce_by_model(sums, len(table)).sqrt()
 
         self._launches.add_host(store)
         self._parts.spread_decisions()

@@ -1,106 +1,130 @@
-"""Runs the policy, calling the device only for what the host does not know."""
+"""Runs the policy, and gives each set of options the numbers that follow from its decisions."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..codegen.numbers import evaluate
-from ..plan.args import StepArgs
-from ..plan.layout import Header, ModelArgs, ModelRow, Scaling, Status
+from ..codegen.torch_ops import apply
+from ..plan.layout import PRESCALE, Header, ModelArgs, ModelRow, Rates, Scaling
+from ..plan.plan import Plan
 from ..plan.workspace import Workspace
+from ..rules.evaluate import evaluate
 from ..rules.language import Node
-from ..rules.policy import traced_policy
+from ..rules.policy import policy, traced_policy
+from ..rules.trace import trace
+from .member import Flags, Number, Numbers, Settings
 
-_REMEMBERED = ("update", "norm", "skipped", "faults", "consecutive_skips", "active")
+_DECIDED = [column.name.lower() for column in ModelRow]
+_COLUMNS = {
+    column.name.lower(): column
+    for table in (ModelRow, ModelArgs, Scaling, Header)
+    for column in table
+}
 
 
-class Decider:
-    """A value is a number if it is the same for all models, else a tensor with one for each."""
+@cache
+def _on_one_rank() -> dict[str, Node]:
+    """The policy with its totals left in the graph, so that only the needed ones are computed."""
+    return policy(SimpleNamespace(**{name: Node(name) for name in traced_policy().inputs}))
 
-    def __init__(self, args: StepArgs, workspace: Workspace, status: Tensor) -> None:
-        self._args, self._space, self._status = args, workspace, status
-        self._policy, self._count = traced_policy(), len(workspace.models)
-        self.squares = workspace.scratch(self._count).zero_()
-        self.totals = workspace.scratch(len(self._policy.terms)).zero_()
-        self.decided: dict[str, Any] = {}
-        self.options: Mapping[int, Tensor] = {}
-        """Those that are tensors, by the index of their Number."""
-        self.is_alone = self.is_held = False
-        """Whether no other partition reads the table; whether the host has set its HELD."""
 
-    def number(self, index: int) -> Any:
-        option = self.options.get(index)
-        if option is None or (self._space.on_host and not option.requires_grad):
-            return self._args.values[index].item()
-        return option.reshape(()).to(self._space.device).double()
+class Policy:
+    """Whatever the host knows stays a Python number, and costs no call on the device."""
 
-    def _column(self, values: Tensor) -> Any:
-        return values.item() if self._space.on_host and self._count == 1 else values
+    reads_held = False
+    """Whether the host may have set `ModelRow.HELD` for this kind of step."""
+
+    def __init__(self, plan: Plan, space: Workspace, status: Tensor) -> None:
+        self._plan, self._args, self._space, self._status = plan, plan.args, space, status
+        self._columns, self._count = space.models.unbind(1), len(space.models)
+        self.squares = space.scratch(self._count).zero_()
+        self.totals = space.scratch(len(traced_policy().terms)).zero_()
+        self.numbers: list[Number] = []
+        self._known: dict[int, float] = {}
+
+    @torch.enable_grad()
+    def begin(self, tensor_options: Sequence[tuple[int, Tensor]]) -> None:
+        self.numbers, self._known = self._args.values.tolist(), {}
+        for index, option in tensor_options:
+            if option.requires_grad or not self._space.on_host:
+                self.numbers[index] = option.reshape(()).to(self._space.device).double()
 
     def _input(self, node: Node) -> Any:
-        name, args = node.op.upper(), self._args
-        if name in Header.__members__:
-            return args.header[Header[name]]
-        if name in Scaling.__members__:
-            return self.number(Scaling[name])
-        if name in ModelArgs.__members__:
-            known = args.models[:, ModelArgs[name]]
-            if self._count == 1 or (known == known[0]).all():
-                return known[0]
-            first = args.offsets["model_args"] + ModelArgs[name]
+        """A number if it is the same for all models; else a tensor with a value for each."""
+        args, column = self._args, _COLUMNS.get(node.op)
+        if isinstance(column, Header):
+            return args.header[column].item()
+        if isinstance(column, Scaling):
+            return self.numbers[column]
+        if column is ModelRow.HELD and not self.reads_held:
+            return 0.0
+        if isinstance(column, ModelArgs):
+            if len(values := set(args.models[:, column].tolist())) == 1:
+                return values.pop()
+            first = args.offsets["model_args"] + column
             return self._space.args.view(torch.float64)[first :: len(ModelArgs)][: self._count]
-        if name == "HELD" and not self.is_held:
-            return 0
-        return self._column(
-            self.squares if name == "SQUARES" else self._space.models[:, ModelRow[name]]
-        )
+        if column is None:
+            found = self.totals[int(node.value)] if node.op == "sum" else self.squares
+        else:
+            found = self._columns[column]
+        return found.item() if self._space.on_host and found.numel() == 1 else found
 
-    def _total(self, index: int) -> Any:
-        (term,) = evaluate([self._policy.terms[index]], self._input)
+    def _apply(self, op: str, *args: Any) -> Any:
+        if op != "total":
+            return apply(self.squares, op, *args)
+        (term,) = args
         return term.expand(self._count).sum() if isinstance(term, Tensor) else term * self._count
 
+    @torch.no_grad()
     def add_totals(self) -> None:
-        for index in range(len(self.totals)):
-            self.totals[index].fill_(self._total(index))
+        terms = evaluate(traced_policy().terms, self._input, self._apply)
+        for total, term in zip(self.totals.unbind(), terms, strict=True):
+            total.fill_(self._apply("total", term))
 
+    @torch.no_grad()
     def decide(self, has_totals: bool) -> None:
-        read: dict[str, Any] = {}
-
-        def leaf(node: Node) -> Any:
-            if node.op == "sum":
-                return (
-                    self._column(self.totals[int(node.value)])
-                    if has_totals
-                    else self._total(int(node.value))
-                )
-            return read.setdefault(node.op, self._input(node))
-
-        outputs = self._policy.outputs
-        self.decided = dict(zip(outputs, evaluate(list(outputs.values()), leaf), strict=True))
-        models, header = self._space.models, self._args.header
-        for name, value in self.decided.items():
-            kept = not self.is_alone or (
-                name in _REMEMBERED and (name != "update" or header[Header.GIVEN_UPDATE])
-            )
-            if kept and value is not read.get(name):
-                column = models[:, ModelRow[name.upper()]]
-                column.copy_(value.detach()) if isinstance(value, Tensor) else column.fill_(value)
+        outputs = traced_policy().outputs if has_totals else _on_one_rank()
+        values = evaluate(outputs.values(), self._input, self._apply)
+        for name, value in zip(outputs, values, strict=True):
+            column = self._columns[index := _COLUMNS[name]]
+            if not isinstance(value, Tensor) and self._space.on_host:
+                column.fill_(value)
+            elif not isinstance(value, Tensor):
+                self._known[index] = float(value)
+            elif value is not column:
+                column.copy_(value)
+        known = [self._columns[index] for index in self._known]
+        if known:  # For one model, this is two launches in place of a fill for each column.
+            torch._foreach_zero_(known)
+            torch._foreach_add_(known, list(self._known.values()))
+        header, models = self._args.header, self._space.models
         if (header[Header.CLIPS] and header[Header.SKIPS]) or header[Header.CHECKSUM]:
-            faults, common = models[:, ModelRow.FAULTS], models[0]
-            news = [faults.amax(), common[ModelRow.CONSECUTIVE_SKIPS], common[ModelRow.OUT_OF_STEP]]
-            assert len(news) == len(Status)
-            self._status.copy_(torch.cat([torch.stack(news), faults]), non_blocking=True)
+            faults = self._columns[ModelRow.FAULTS]
+            common = models[0, ModelRow.CONSECUTIVE_SKIPS], models[0, ModelRow.OUT_OF_STEP]
+            status = torch.cat([torch.stack([faults.amax(), *common]), faults])
+            self._status.copy_(status, non_blocking=True)
 
-    def read_table(self) -> None:
-        """Takes up what another partition decided."""
-        models = self._space.models
-        self.decided = {name: models[:, ModelRow[name.upper()]] for name in self._policy.outputs}
-
-    def of_model(self, model: int, on_host: bool) -> dict[str, Any]:
-        found = {
-            k: v.expand(self._count)[model] if isinstance(v, Tensor) else v
-            for k, v in self.decided.items()
-        }
-        return {name: float(value) for name, value in found.items()} if on_host else found
+    @torch.enable_grad()
+    def settings(self, option_set: int, model: int) -> Settings:
+        rule, first = self._plan.rules[option_set], self._plan.first_number[option_set]
+        given = self.numbers[first : first + len(Rates) + len(trace(rule).options)]
+        given = list(map(float, given)) if rule.waits else given
+        row, on_host = self._space.models[model], self._space.on_host or rule.waits
+        values = row.tolist() if on_host else (self._known.get(i, v) for i, v in enumerate(row))
+        decided = dict(zip(_DECIDED, values, strict=True))
+        rate, scale = given[Rates.LR_FACTOR] * decided["rate"], decided["scale"]
+        lr = decided["moves"] = given[Rates.LR] * rate
+        prescale: Number = 1.0
+        if not isinstance(scale, Tensor):
+            prescale = PRESCALE if scale < PRESCALE else 1.0
+        elif isinstance(self.numbers[Scaling.GRAD_SCALE], Tensor):
+            prescale = torch.where(scale < PRESCALE, PRESCALE, 1.0)
+        weight = self._args.models.item(model, ModelArgs.WEIGHT)
+        others = decided["share"], decided["sync"], decided["update"]
+        numbers = Numbers(lr, rate, prescale, scale / prescale, weight, *others)
+        flags = Flags(*(decided[name] != 0 for name in Flags._fields))
+        return Settings(flags, numbers, given, on_host)

@@ -1,58 +1,44 @@
-"""Sums of squares that neither lose digits nor overflow."""
+"""Sums that neither lose digits nor overflow, and whose bits do not depend on the thread count."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
-from .member import piece_size
+from ..plan.tensors import flat, is_dense, is_plain, widest_dtype, working_dtype
+from .bundle import pieces
 
-Item = TypeVar("Item")
+_SERIAL = 1 << 14
+"""Elements. torch splits a longer sum between threads, but never a row of a matrix."""
+_ROW = 256
+"""Elements. A CPU's float32 norm adds in sequence, and over this many is off by under 4e-7."""
 
 
 def stable_sum(values: Tensor) -> Tensor:
-    """With bits that do not depend on the thread count: torch splits a long sum, but not a row.
-
-    sum() adds pairwise, where the CPU's norm functions lose digits on long tensors.
-    """
-    row = 4096
-    if values.numel() <= 4 * row or not values.is_cpu:
-        return values.sum()
-    rows, rest = values.flatten().tensor_split([values.numel() // row * row])
-    return stable_sum(rows.view(-1, row).sum(1)) + rest.sum()
+    """Over the last axis."""
+    if values.shape[-1] <= _SERIAL or not values.is_cpu:
+        return values.sum(-1)
+    rows, rest = values.tensor_split([values.shape[-1] // 4096 * 4096], -1)
+    return stable_sum(rows.unflatten(-1, (-1, 4096)).sum(-1)) + rest.sum(-1)
 
 
-def batches(items: Iterable[Item], sizes: Iterable[int], limit: int) -> Iterator[list[Item]]:
-    """Runs of items that reach `limit` elements with their last."""
-    batch: list[Item] = []
-    elements = 0
-    for item, size in zip(items, sizes, strict=True):
-        batch.append(item)
-        if (elements := elements + size) >= limit:
-            yield batch
-            batch, elements = [], 0
-    yield from [batch] * bool(batch)
+def norms(grads: Sequence[Tensor]) -> Tensor:
+    """The norm of each of these tensors, which lie on one device."""
+    on_cpu, dtype = grads[0].is_cpu, widest_dtype(grads[0].device)
+    parts = [_partial_norms(grad) if on_cpu and grad.numel() > _SERIAL else grad for grad in grads]
+    return torch.stack(torch._foreach_norm(parts, 2, dtype))
 
 
-def squares_on_host(grads: Sequence[Tensor], dtype: torch.dtype) -> float:
-    """Taken again in float64 if float32 has overflowed, or come near to underflowing."""
-    for wide in (dtype, torch.float64):
-        parts = [stable_sum(grad.to(wide).square()) for grad in grads]
-        total = stable_sum(torch.stack(parts).cpu().double()).item()
-        if 2**-80 < total < torch.inf or grads[0].device.type == "mps":
-            break
-    return total
-
-
-def squares_on_device(grads: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """Of gradients brought near 1 by a power of two, in a few calls for many tensors."""
-    total: Any = 0
-    for batch in batches(grads, map(Tensor.numel, grads), 8 * piece_size(grads[0].device)):
-        batch = [grad.to(dtype) for grad in batch]
-        peak = torch.stack(torch._foreach_norm(batch, torch.inf)).amax()
-        factor = peak.log2().round_().nan_to_num_(0, 0, 0).clamp_(-120, 120).neg_().exp2_()
-        wide = torch.float64 if peak.is_cpu else None  # only a GPU's norm adds pairwise
-        norms = torch.stack(torch._foreach_norm(torch._foreach_mul(batch, factor), 2, wide))
-        total = total + (norms.double() / factor).square_().sum()
-    return total
+def _partial_norms(grad: Tensor) -> Tensor:
+    """A short float64 vector with the same norm. Casting all of `grad` takes 14 times as long."""
+    values = flat(grad) if is_plain(grad) and is_dense(grad) else grad.reshape(-1)
+    parts = []
+    for piece in (values[each] for each in pieces(0, len(values), grad.device)):
+        rows, rest = piece.tensor_split([len(piece) // _ROW * _ROW])
+        by_row = vector_norm(rows.view(-1, _ROW), dim=1, dtype=working_dtype(grad.dtype))
+        norm = vector_norm(torch.cat([by_row, rest]), dtype=torch.float64)
+        if not 2**-40 < norm.item() < torch.inf:  # Squares may have left the range of float32.
+            norm = stable_sum(piece.double().square()).sqrt()
+        parts.append(norm)
+    return torch.stack(parts)

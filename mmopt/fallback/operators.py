@@ -1,139 +1,124 @@
-"""Adam, AdamW and SGD through torch's own one-pass operators, where a formula would take nine."""
+"""Adam, AdamW and SGD through torch's one-pass operators, where their formulas take up to nine."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..plan.layout import Rates
+from ..plan.plan import LaunchClass
 from ..plan.storage import COUNT
-from ..plan.tensors import is_plain, same_layout
+from ..plan.tensors import is_plain
 from ..rules.adam import adam, adamw
 from ..rules.definition import Group, Rule
 from ..rules.momentum import sgd
 from ..rules.tuned import TUNED
-from . import alike
-from .member import Member, piece_size
-from .norm import batches
-from .prepare import GroupFacts, Task
+from ..torch_private import fused_operator
+from .bundle import piece_size
+from .member import Member, Number
 
 _DECOUPLED = (adamw, TUNED[adamw])
 _ADAM = (*_DECOUPLED, adam, TUNED[adam])
 
 
-def _adam(rule: Rule, group: Group, lists: Sequence[list[Tensor]], steps: Any, **rest: Any) -> None:
-    params, grads, first, second, *peaks = lists
-    decoupled = rule in _DECOUPLED or group["decoupled_weight_decay"]
-    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
-        *(params, grads, first, second, peaks[0] if peaks else [], steps),
-        beta1=float(group["betas"][0]),
-        beta2=float(group["betas"][1]),
-        eps=float(group["eps"]),
-        amsgrad=bool(peaks),
-        **rest,
-    )
+def _operator(rule: Rule, options: Group, numbers: Sequence[Any], on_host: bool) -> Any:
+    """None if torch has no operator for this. On a CPU, SGD's formula is as fast."""
+    if options.get("differentiable") or any(isinstance(number, Tensor) for number in numbers):
+        return None
+    if rule in _ADAM and not options.get("cautious_decay"):
+        decoupled = rule in _DECOUPLED or options["decoupled_weight_decay"]
+        return fused_operator("adamw" if decoupled else "adam")
+    return fused_operator("sgd") if rule is sgd and not (on_host or options["dampening"]) else None
 
 
-def _common(group: Group) -> dict[str, Any]:
-    return {"weight_decay": float(group["weight_decay"]), "maximize": bool(group["maximize"])}
+def _call(operator: Any, options: Group, lists: Sequence[Any], counts: Any, **more: Any) -> None:
+    """`lists` are the weights, the gradients and each slot. SGD has no `counts`."""
+    more |= {"weight_decay": float(options["weight_decay"]), "maximize": bool(options["maximize"])}
+    if counts is None:
+        more |= {"momentum": float(options["momentum"]), "nesterov": bool(options["nesterov"])}
+        operator(*[*lists, []][:3], dampening=0, is_first_step=False, **more)
+    else:
+        beta1, beta2 = map(float, options["betas"])
+        more |= {"eps": float(options["eps"]), "amsgrad": len(lists) == 5}
+        operator(*[*lists, []][:5], counts, beta1=beta1, beta2=beta2, **more)
+    torch.autograd.graph.increment_version(lists[0])  # The operators do not.
 
 
-def step_piece(task: Task, param: Tensor, grad: Tensor, slots: list[Tensor | None]) -> bool:
-    """False, with nothing done, unless torch has an operator for this rule on this piece."""
-    tensors = [tensor for tensor in (param, grad, *slots) if tensor is not None]
-    # The operator walks raw memory, and does not check that its operands lie alike.
-    if task.member.group.get("cautious_decay"):
+def step_arrays(
+    rule: Rule, options: Group, numbers: Sequence[Number], loaded: Sequence[Any]
+) -> bool:
+    """Updates a weight and its slots, as loaded. Returns False if no operator can.
+
+    `numbers` are the rate, the count and the options.
+    """
+    if rule not in _ADAM or not (operator := _operator(rule, options, numbers, on_host=True)):
         return False
-    if task.rule not in _ADAM or not all(
-        is_plain(t) and t.is_cpu and t.is_contiguous() for t in tensors
-    ):
+    tensors = [tensor for tensor in loaded if tensor is not None]
+    # The operators walk raw memory, and do not check that their operands lie alike.
+    if not all(each.is_cpu and each.is_contiguous() and is_plain(each) for each in tensors):
         return False
-    step = torch.scalar_tensor(task.count, dtype=torch.float32, device="cpu")
-    group = task.member.group
-    _adam(task.rule, group, [[t] for t in tensors], [step], lr=task.facts.lr, **_common(group))
-    torch.autograd.graph.increment_version(param)  # the operator does not
+    count = torch.scalar_tensor(numbers[1], dtype=torch.float32, device="cpu")
+    _call(operator, options, [[tensor] for tensor in tensors], [count], lr=numbers[0])
     return True
 
 
-def takes_group(rule: Rule, group: Group, facts: GroupFacts) -> bool:
-    """Whether `step_lists` can stand in for all of the stage, for members that suit it."""
-    numbers = [value for key in rule.options if key != "lr" for value in _items(group[key])]
-    if group.get("cautious_decay") or any(isinstance(v, Tensor) and not v.is_cpu for v in numbers):
-        return False
-    is_plain_sgd = rule is sgd and not group["dampening"] and not facts.on_host
-    return (
-        rule in _ADAM or is_plain_sgd or alike.takes_group(rule, facts)
-    ) and facts.present is not False
+def step_lists(members: Sequence[Member]) -> list[Member]:
+    """Does all of an update for tensors with no peers. Returns those that it cannot take."""
+    alike = defaultdict(list)
+    for member in members:
+        alike[member.option_set, id(member.launch_class)].append(member)
+    return [left for some in alike.values() for left in _step_list(some)]
 
 
-def _items(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, tuple | list) else [value]
+def _step_list(members: list[Member]) -> list[Member]:
+    kind, options = members[0].launch_class, members[0].option_set.options
+    flags, numbers, given, on_host = members[0].option_set.settings
+    operator = _operator(kind.rule, options, given[len(Rates) :], on_host)
+    # At a rate of 0 the operators would let a NaN into the weights.
+    if not operator or not _is_float32(kind) or flags.moves is False:
+        return members
+    factors = [f for f in (numbers.prescale, numbers.scale) if isinstance(f, Tensor) or f != 1]
+    one = torch.ones((), dtype=torch.float32, device=kind.device)
+    factors = [f.to(one) if isinstance(f, Tensor) else one * f for f in factors]
+    # The operators would scale gradients in place, so they get copies, a bounded number at a time.
+    limit = piece_size(kind.device) * (1 if kind.device.type == "cpu" else 8) if factors else 2**62
+    keys = ["param", "grad", *(slot.key for slot in kind.rule.slots if slot.exists(options))]
+    taken, left = list[Member](), list[Member]()
+    for member in members:
+        tensors, grad = member.tensors, member.tensors["grad"]
+        fits = grad is not None and grad.dtype is torch.float32 and tensors["param"] is member.owner
+        fits = fits and (grad.numel() <= limit or grad.is_cuda) and is_plain(grad)
+        fits = fits and (kind.rule is sgd or tensors[COUNT].dtype is torch.float32)
+        fits = fits and is_plain(member.owner) and all(tensors[key].is_contiguous() for key in keys)
+        (taken if fits else left).append(member)
+
+    active, lr = flags.active, numbers.lr
+    more = {"lr": lr.float() if isinstance(lr, Tensor) else lr}
+    if isinstance(active, Tensor):
+        more["found_inf"] = 1 - (one := active.float())
+    for run in _runs(taken, limit):
+        lists: list[Any] = [[member.tensors[key] for member in run] for key in keys]
+        for factor in factors:
+            lists[1] = torch._foreach_mul(lists[1], factor)
+        counts = None if kind.rule is sgd else [member.tensors[COUNT] for member in run]
+        if counts:
+            torch._foreach_add_(counts, one, alpha=1)
+        _call(operator, options, lists, counts, **more)
+    return left
 
 
-def takes_member(member: Member, facts: GroupFacts) -> bool:
-    storage, param, grad = member.home.storage, member.param, member.grad
-    if grad is None or not storage.dtype == storage.state_dtype == grad.dtype == torch.float32:
-        return False
-    if storage.coded or storage.averages or param is not member.owner or not is_plain(param):
-        return False
-    if storage.counts and member.entries[COUNT].dtype != torch.float32:
-        return False
-    if member.home.rule.whole and not alike.takes_member(member):
-        return False
-    fits_cache = not (facts.on_host and facts.factors) or param.numel() <= piece_size(param.device)
-    is_built = param.is_cpu or param.is_cuda
-    dense = param.is_contiguous() and grad.is_contiguous()
-    return (
-        is_built
-        and fits_cache
-        and is_plain(grad)
-        and dense
-        and all(
-            same_layout(param, member.entries[slot.key])
-            for slot in member.home.rule.slots
-            if slot.key in member.entries
-        )
-    )
+def _is_float32(kind: LaunchClass) -> bool:
+    storage = kind.storage
+    is_simple = not (storage.coded or storage.averages) and kind.device.type in ("cpu", "cuda")
+    return is_simple and storage.dtype == storage.state_dtype == torch.float32
 
 
-def step_lists(members: Sequence[Member], facts: GroupFacts) -> None:
-    """Counts and updates the members of one group, in a few calls for all."""
-    rule, group, device = members[0].home.rule, members[0].group, members[0].param.device
-    if rule.whole:
-        alike.step_batches(members, facts)
-        return
-    keys = [slot.key for slot in rule.slots if slot.exists(group)]
-    lr = facts.lr.float() if isinstance(facts.lr, Tensor) else facts.lr
-    rest = {"lr": lr, **_common(group)}
-    if isinstance(facts.present, Tensor):
-        rest["found_inf"] = (~facts.present).float()
-    if rule is not sgd:
-        counts = [member.entries[COUNT] for member in members]
-        if isinstance(facts.present, Tensor):
-            torch._foreach_add_(counts, facts.present.float(), alpha=1)
-        else:
-            torch._foreach_add_(counts, 1)
-    # They would scale gradients in place, and let NaN into weights at a rate of 0. So they get
-    # copies, a bounded number at a time.
-    copies = facts.factors or facts.writable is False
-    limit = piece_size(device) * (1 if facts.on_host else 8) if copies else 2**62
-    for batch in batches(members, (member.param.numel() for member in members), limit):
-        grads: Any = [member.grad for member in batch]
-        for factor in facts.factors:
-            grads = torch._foreach_mul(
-                grads, factor.float() if isinstance(factor, Tensor) else factor
-            )
-        params = [m.param.clone() if facts.writable is False else m.param for m in batch]
-        lists = [params, grads, *([m.entries[k] for m in batch] for k in keys)]
-        if rule is sgd:
-            options: Any = {
-                "momentum": float(group["momentum"]),
-                "nesterov": bool(group["nesterov"]),
-            }
-            buffers = lists[2] if keys else []
-            torch._fused_sgd_(
-                params, grads, buffers, dampening=0, is_first_step=False, **options, **rest
-            )
-        else:
-            _adam(rule, group, lists, [member.entries[COUNT] for member in batch], **rest)
-        torch.autograd.graph.increment_version(lists[0])
+def _runs(members: Sequence[Member], limit: int) -> Iterator[Sequence[Member]]:
+    """Runs that reach `limit` elements with their last member."""
+    start = elements = 0
+    for end, member in enumerate(members, 1):
+        if (elements := elements + member.owner.numel()) >= limit or end == len(members):
+            yield members[start:end]
+            start, elements = end, 0

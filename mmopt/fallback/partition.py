@@ -1,6 +1,6 @@
 """The tensors that the `torch` backend takes on one device."""
 
-import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,105 +12,80 @@ from ..plan.interface import Buckets, Launch, Stage
 from ..plan.layout import NoGrad, Phase, Scaling, TensorRow
 from ..plan.plan import Indices, Plan
 from ..plan.structure import StepInputs
-from ..plan.tensors import is_dense, is_plain, is_sharded
+from ..plan.tensors import converted, is_sharded
 from ..plan.workspace import Workspace
-from .decide import Decider
-from .member import Member, piece_size, pieces
-from .norm import squares_on_device, squares_on_host
+from .decide import Policy
+from .member import Member, OptionSet
+from .norm import norms, stable_sum
 from .work import TorchWork
+
+_IDLE, _FROZEN = int(NoGrad.IDLE), int(NoGrad.FROZEN)
 
 
 class TorchPartition:
-    """`rows_suffice` says that a sparse gradient's other rows are of no concern to this step."""
+    """It holds the step's tensors only between `begin` and `end`."""
+
+    rows_suffice = False
+    """Whether the rows that a sparse gradient lacks are of no concern to this kind of step."""
 
     def __init__(
-        self,
-        plan: Plan,
-        workspace: Workspace,
-        status: Tensor,
-        positions: Indices,
-        rows_suffice: bool,
+        self, plan: Plan, workspace: Workspace, status: Tensor, positions: Indices
     ) -> None:
-        self.plan, self.workspace, self._positions = plan, workspace, positions
-        self._rows_suffice = rows_suffice
-        self.decider = Decider(plan.args, workspace, status)
-        self.squares, self.totals = self.decider.squares, self.decider.totals
-        self.members: dict[int, Member] = {}
-        self.differentiable = False
-        self._works: list[TorchWork] = []
+        self._plan, self.workspace, self.policy = plan, workspace, Policy(plan, workspace, status)
+        self.squares, self.totals = self.policy.squares, self.policy.totals
+        classes = (plan.classes[number] for number in plan.class_of[positions].tolist())
+        option_sets = plan.option_set_of[positions].tolist()
+        self._places = list(zip(positions.tolist(), classes, option_sets, strict=True))
+        self._members: dict[int, Member] = {}
 
-    def begin(self, inputs: StepInputs, on_device: Sequence[tuple[int, Tensor]]) -> None:
-        plan, marks = self.plan, self.plan.args.rows[:, TensorRow.GRAD]
-        positions = self._positions[marks[self._positions] != NoGrad.IDLE]
-        frozen = (marks == NoGrad.FROZEN).tolist()
-        self.differentiable = any(
-            inputs.options[at].get("differentiable") for at in positions.tolist()
-        )
-        self.decider.options, self.decider.decided = dict(on_device), {}
+    def begin(self, inputs: StepInputs, tensor_options: Sequence[tuple[int, Tensor]]) -> None:
         assert inputs.grads is not None
-        with torch.set_grad_enabled(self.differentiable):
-            for at, number in zip(
-                positions.tolist(), plan.class_of[positions].tolist(), strict=True
-            ):
-                param: Any = inputs.params[at]
-                grad: Any = inputs.grads[at]
-                if is_sharded(grad):
-                    grad = grad.redistribute(param.device_mesh, param.placements)
-                sparse = grad is not None and grad.is_sparse
-                entries, dense = inputs.state.get(param, {}), None if sparse else grad
-                member = Member(plan.classes[number], inputs.options[at], param, dense, entries)
-                member.trainable = not frozen[at]
-                self.members[at] = self._with_sparse(member, grad) if sparse else member
-
-    def _with_sparse(self, member: Member, grad: Tensor) -> Member:
-        home, group, param = member.home, member.group, member.owner
-        storage, skips_rows = home.storage, home.rule.sparse
-        simple = not (storage.master_key or storage.coded or storage.averages or param.is_complex())
-        if not (self._rows_suffice and simple and skips_rows and skips_rows(group)):
-            return Member(home, group, param, grad.to_dense(), member.entries)
-        member.trainable = True
-        member.narrow_to_rows(grad.coalesce(), [s.key for s in home.rule.slots if s.exists(group)])
-        return member
+        self.policy.begin(tensor_options)
+        rows, sets = self._plan.args.rows, dict[int, OptionSet]()
+        marks = rows[:, TensorRow.GRAD].tolist()
+        for at, kind, number in self._places:
+            if marks[at] == _IDLE:
+                continue
+            if number not in sets:
+                model = rows.item(at, TensorRow.MODEL)
+                read = partial(self.policy.settings, number, model)
+                sets[number] = OptionSet(inputs.options[at], model, read)
+            param, grad, trainable = inputs.params[at], inputs.grads[at], marks[at] != _FROZEN
+            entries = inputs.state.get(param, {})
+            tensors = {**entries, "param": param, "grad": grad}
+            self._members[at] = Member(at, kind, sets[number], trainable, param, entries, tensors)
+            if param.is_complex() or is_sharded(param) or (grad is not None and grad.is_sparse):
+                with torch.set_grad_enabled(bool(inputs.options[at].get("differentiable"))):
+                    self._members[at].unwrap(self.rows_suffice)
 
     def end(self) -> None:
-        """Gradients must be free to go."""
-        with torch.set_grad_enabled(self.differentiable):
-            for member in self.members.values():
-                member.finish()
-        self.members, self.decider.options, self.decider.decided = {}, {}, {}
-        for work in self._works:
-            work.tasks.clear()
-            work.listed.clear()
+        for member in self._members.values():
+            if member.rows:
+                with torch.set_grad_enabled(bool(member.option_set.options.get("differentiable"))):
+                    member.store_rows()
+        self._members.clear()
+        self.policy.numbers.clear()
 
     def sumsq(self, positions: Indices) -> list[Launch]:
         return [self._sumsq]
 
     @torch.no_grad()
     def _sumsq(self, queue: int) -> None:
-        parts: dict[tuple[int, torch.dtype, torch.device], list[Tensor]] = {}
-        models = self.plan.args.rows[:, TensorRow.MODEL].tolist()
-        for at, member in self.members.items():
-            if (grad := member.grad) is not None and (size := grad.numel()):
-                cuts = size > piece_size(grad.device) and is_plain(grad) and is_dense(grad)
-                whole = grad.as_strided((size,), (1,)) if cuts else grad
-                found = [whole[piece] for piece in pieces(0, size, grad.device)] if cuts else [grad]
-                parts.setdefault((models[at], member.dtype, grad.device), []).extend(found)
-        self.squares.zero_()
-        scale = self.decider.number(Scaling.GRAD_SCALE)
-        squares = squares_on_host if self.workspace.on_host else squares_on_device
-        for (model, dtype, _), grads in parts.items():
-            self.squares[model].add_(squares(grads, dtype) / scale**2)
+        by_device: Any = defaultdict(lambda: defaultdict(list))
+        for member in self._members.values():
+            if (grad := member.tensors["grad"]) is not None:
+                by_device[member.launch_class.device][member.option_set.model].append(grad)
+        totals, scale = self.squares.zero_().unbind(), self.policy.numbers[Scaling.GRAD_SCALE]
+        for by_model in by_device.values():
+            found = norms([grad for grads in by_model.values() for grad in grads])
+            squares = (converted(found, self.squares.device, torch.float64) / scale).square_()
+            parts = squares.split([len(grads) for grads in by_model.values()])
+            torch._foreach_add_([totals[model] for model in by_model], list(map(stable_sum, parts)))
 
     def decide(self, phases: int) -> list[Launch]:
-        return [partial(self._decide, phases)] if phases & ~Phase.SQUARES else []
-
-    @torch.no_grad()
-    def _decide(self, phases: int, queue: int) -> None:
         if phases & Phase.DECIDE:
-            self.decider.decide(has_totals=not phases & Phase.TOTALS)
-        else:
-            self.decider.add_totals()
+            return [lambda queue: self.policy.decide(has_totals=not phases & Phase.TOTALS)]
+        return [lambda queue: self.policy.add_totals()] if phases & Phase.TOTALS else []
 
     def work(self, stage: Stage, buckets: Buckets) -> TorchWork:
-        self._works.append(TorchWork(self.plan, self.decider, weakref.proxy(self), stage, buckets))
-        return self._works[-1]
+        return TorchWork(self._plan, self.workspace, self._members, stage, buckets)

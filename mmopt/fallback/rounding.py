@@ -25,24 +25,25 @@ def _sampled_bits(values: Tensor) -> Tensor:
     return (bits >> 24 & 0x80) | (bits >> 16 & 0x7F)
 
 
-def noise_key(counter: Any, seed: int, param: Tensor, grad: Tensor | None) -> Tensor:
-    """As in csrc/core/prepare.h. The tensors are flat."""
+def noise_key(counter: Any, seed: Any, param: Tensor, grad: Tensor | None = None) -> Tensor:
+    """As in csrc/core/prepare.h. Elements lie along the last axis, which has length 1 in a key."""
     key, turns = scramble(counter, seed), torch.arange(SAMPLES, device=param.device)
-    elements = ((key + turns * int(Noise.STRIDE)) & _WORD) * min(len(param), 2**31 - 1) >> 32
-    bits = _sampled_bits(param[elements]) << 8
+    elements = ((key + turns * int(Noise.STRIDE)) & _WORD) * min(param.shape[-1], 2**31 - 1) >> 32
+    elements = elements.expand(*param.shape[:-1], SAMPLES)
+    bits = _sampled_bits(param.gather(-1, elements)) << 8
     if grad is not None:
-        bits |= _sampled_bits(grad[elements])
-    return scramble((bits * (scramble(turns, int(Noise.SYNC)) | 1)).sum(), key)
+        bits |= _sampled_bits(grad.gather(-1, elements))
+    return scramble((bits * (scramble(turns, int(Noise.SYNC)) | 1)).sum(-1, keepdim=True), key)
 
 
 def draws(elements: slice, key: Tensor, count: int) -> list[Tensor]:
     """`count` flat tensors of 16 random bits, for elements that start at a multiple of 8."""
     eighths = torch.arange(elements.start // 8, -(-elements.stop // 8), device=key.device)
-    hashes = scramble(eighths, key + (eighths >> 32)).int().unsqueeze(1)
+    hashes = scramble(eighths, key + (eighths >> 32)).int().unsqueeze(-1)
     places = torch.arange(8 * -(-count // 2), device=key.device)
     taken = []
     for odd in (scramble(places, int(Noise.STRIDE)) | 1).int().split(8):
-        product = (hashes * odd).flatten()[: elements.stop - elements.start]
+        product = (hashes * odd).flatten(-2)[..., : elements.stop - elements.start]
         taken += [product >> 16 & 0xFFFF, product & 0xFFFF]
     return taken[:count]
 

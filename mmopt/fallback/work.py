@@ -1,7 +1,10 @@
-"""The walk over buckets and pieces, as csrc/core/tile.h."""
+"""A stage as a loop over buckets: share, apply the rule, sync and average, piece by piece."""
 
-from collections.abc import Callable, Iterator
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,237 +12,195 @@ from torch import Tensor
 
 from ..codegen.traits import traits_of
 from ..plan.interface import Buckets, Launch, Stage, Wave
-from ..plan.layout import Header, ModelArgs, Noise, Role, TensorRow
+from ..plan.layout import Header
 from ..plan.plan import Plan
-from ..plan.storage import AVERAGE
-from ..plan.tensors import is_dense, is_plain, memory_order
+from ..plan.tensors import flat, memory_order, unflat
+from ..plan.workspace import Workspace
 from . import operators
-from .apply import run_average, run_traced, run_whole
-from .decide import Decider
-from .member import Member, Piece, piece_size, pieces
-from .norm import stable_sum
-from .pool import Pool, blend
-from .prepare import GroupFacts, Task
+from .bundle import Bundle, Piece, pieces, put
+from .jobs import Job, jobs_of
+from .member import Member
+from .pool import Pool
+from .task import BUFFER, Task
 
 
-class Job(NamedTuple):
-    """One piece across the members of one bucket."""
+class _InWave(NamedTuple):
+    """The elements of a bucket, from `begin` to `end` in `order`, that one wave carries."""
 
-    bucket: int
-    tasks: list[Task]
-    piece: Piece
+    job: Job
+    order: tuple[int, ...]
+    begin: int
+    end: int
+    sums: Tensor
+    totals: Tensor
 
 
 class TorchWork:
     def __init__(
-        self, plan: Plan, decider: Decider, partition: Any, stage: Stage, buckets: Buckets
+        self,
+        plan: Plan,
+        space: Workspace,
+        members: dict[int, Member],
+        stage: Stage,
+        buckets: Buckets,
     ) -> None:
-        self._plan, self._decider, self._partition, self._stage = plan, decider, partition, stage
+        """`members` is filled at each step."""
+        self._plan, self._space, self._all_members, self._stage = plan, space, members, stage
         self._buckets: list[list[int]] = buckets.positions.tolist()
-        self._stream = None if buckets.stream is None else buckets.stream.tolist()
         self.positions = buckets.positions.ravel()
-        self._index = {at: index for index, at in enumerate(self.positions.tolist())}
-        self._buffers = buckets.buffers
-        rules = {stage.rule or plan.classes[home].rule for home in plan.class_of[self.positions]}
-        self._waits = any(rule.waits for rule in rules)
+        listed = self.positions.tolist()
+        self._buffers = dict(zip(listed, buckets.buffers or (), strict=False))
+        rules = (stage.rule or plan.classes[at].rule for at in set(plan.class_of[listed].tolist()))
         sums = max(traits_of(rule).sums for rule in rules)
-        self.sums = (
-            partition.workspace.scratch(len(self.positions) * sums)
-            .view(-1 if sums else len(self.positions), sums)
-            .zero_()
-        )
-        self.tasks: dict[int, Task] = {}
-        self.listed: dict[tuple[GroupFacts, torch.device], list[Member]] = {}
-        """Members that torch's own operators take."""
-        self._wave: Wave | None = None
+        self.sums = space.scratch(len(listed) * sums).view(len(listed), sums).zero_()
+        self._sums_of = dict(zip(listed, self.sums.unbind(), strict=True)) if sums else {}
+        self._stream: list[list[int]] = [] if buckets.stream is None else buckets.stream.tolist()
+        self._remote_of = {
+            at: b.remote or 0 for b in plan.buckets if self._stream for at in b.positions
+        }
+        self._wave: Any = None
+        self._arriving: dict[tuple[int, bool], Tensor] = {}
+        """The targets of the buckets that waves have cut, until their last part is there."""
 
     def within(self, wave: Wave) -> "TorchWork":
         part = copy(self)
         part._wave = wave
         return part
 
-    def _launch(self, method: Callable[..., None], *arguments: Any) -> list[Launch]:
-        def launch(queue: int) -> None:
-            with torch.set_grad_enabled(self._partition.differentiable):
-                method(*arguments)
-
-        return [launch]
-
     def measure(self) -> list[Launch]:
-        return self._launch(self._prepare, False) + self._launch(self._measure)
-
-    def pool(self, weights: bool) -> list[Launch]:
-        return self._launch(self._prepare, False) + self._launch(self._pool_out, weights)
+        return [self._zero_sums, partial(self._run, False)] if self._sums_of else []
 
     def update(self) -> list[Launch]:
-        return self._launch(self._prepare, True) + self._launch(self._update)
+        return [partial(self._run, True)]
 
-    def _beginning_here(self) -> Iterator[tuple[int, Member]]:
-        for number, positions in enumerate(self._buckets):
-            offset, remote = self._stream[number] if self._stream else (0, None)
-            if self._wave is None or self._wave.begin <= offset < self._wave.end:
-                for at in positions:
-                    if (member := self._partition.members.get(at)) is not None:
-                        if remote is not None:
-                            member.order = self._plan.remotes[remote].order
-                        yield at, member
+    def pool(self, weights: bool) -> list[Launch]:
+        return [partial(self._send, weights)]
 
-    def _prepare(self, commit: bool) -> None:
-        plan, stage, decider = self._plan, self._stage, self._decider
-        differentiable, rows = self._partition.differentiable, plan.args.rows
-        on_host = self._waits or (self._partition.workspace.on_host and not differentiable)
-        if not decider.decided:
-            decider.read_table()
-        alone = stage.rule is None and self._stream is None and len(self._buckets[0]) == 1
-        may_list = alone and commit and not differentiable and self._buffers is None
-        known: dict[int, tuple[GroupFacts, bool]] = {}
-        alike: dict[Any, list[Task]] = {}
-        groups, made = plan.option_set_of.tolist(), []
-        for at, member in self._beginning_here():
-            number, rule = groups[at], stage.rule or member.home.rule
-            if number not in known:
-                decided = decider.of_model(rows[at, TensorRow.MODEL], on_host)
-                facts = GroupFacts(stage, decider, decided, plan.first_number[number], on_host)
-                known[number] = facts, may_list and operators.takes_group(rule, member.group, facts)
-            facts, lists = known[number]
-            if lists and operators.takes_member(member, facts):
-                self.listed.setdefault((facts, member.param.device), []).append(member)
-            elif facts.present is not False:
-                made.append(task := Task(member, at, rule, facts))
-                task.buffer = self._buffers and self._buffers[self._index[at]]  # type: ignore[assignment]
-                self.tasks[at] = task
-                averages = stage.roles & Role.AVERAGES and member.home.storage.averages
-                key = facts, task.steps is not False, bool(averages and AVERAGE in member.entries)
-                alike.setdefault((*key, at if on_host else member.home), []).append(task)
-        memo: dict[Any, Any] = {}
-        for (facts, steps, averages, _), tasks in alike.items():
-            if steps:
-                sums: Any = ()
-                if self.sums.numel():
-                    found = [self.sums[self._index[task.position]] for task in tasks]
-                    sums = found[0].tolist() if on_host else torch.stack(found, 1)
-                facts.prepare(tasks, sums, commit, memo)
-            if averages:
-                facts.prepare_average(tasks, commit)
-        for task in made:
-            if commit and task.member.home.storage.noise and task.member.param.numel():
-                seed = int(rows[task.position, TensorRow.SEED])
-                task.facts.prepare_noise(task, seed, plan.args.header[Header.SALT].item())
+    def _update(self, job: Job, tasks: list[Task]) -> None:
+        for task in tasks:
+            task.prepare(self._sums_of, commit=True)
+        for piece in job.pieces():
+            target = self._target(job, tasks, piece, weights=False)
+            for task in tasks:
+                task.step(piece, target)
+            target = self._target(job, tasks, piece, weights=True)
+            for task in tasks:
+                task.sync(piece, target)
+                task.average(piece)
+        for bundle in job.bundles:
+            bundle.finish()
 
-    def _pieces(self, number: int, tasks: list[Task]) -> list[Piece]:
-        first = tasks[0].member.param
-        size = first.numel()
-        whole = self._buffers is not None or any(task.rule.whole for task in tasks)
-        if self._wave is not None and self._stream is not None:
-            offset = self._stream[number][0]
-            begin, end = max(0, self._wave.begin - offset), min(size, self._wave.end - offset)
-            return [None] * (begin < end) if whole else [*pieces(begin, end, first.device)]
-        if whole or size <= piece_size(first.device) or self._partition.differentiable:
-            return [None]
-        params = [task.member.param for task in tasks]
-        flat = all(
-            is_plain(p) and is_dense(p) and memory_order(p) == memory_order(first) for p in params
-        )
-        return [*pieces(0, size, first.device)] if flat else [None]
+    def _measure(self, job: Job, tasks: list[Task]) -> None:
+        measuring = [task for task in tasks if task.traits.sums and task.steps is not False]
+        for task in measuring:
+            task.prepare(self._sums_of, commit=False)
+        for piece in job.pieces() if measuring else ():
+            target = self._target(job, tasks, piece, weights=False)
+            for task in measuring:
+                task.measure(piece, target, self._sums_of)
 
-    def _jobs(self) -> Iterator[Job]:
-        for number, positions in enumerate(self._buckets if self.tasks else ()):
-            if tasks := [self.tasks[at] for at in positions if at in self.tasks]:
-                yield from (Job(number, tasks, piece) for piece in self._pieces(number, tasks))
-
-    def _in_wave(self, job: Job) -> tuple[list[Tensor], Tensor]:
-        """Where this piece lies in each row of the wave's sums, and its bucket's totals."""
-        assert self._wave is not None and self._stream is not None
-        wave, (offset, number), member = self._wave, self._stream[job.bucket], job.tasks[0].member
-        elements, start = member.elements(job.piece), offset - wave.begin
-        rows = wave.sums[:, start + elements.start : start + elements.stop]
-        return [member.shaped(row, job.piece) for row in rows], wave.totals[
-            number - wave.first_bucket
-        ]
-
-    def _gathered(self, job: Job, weights: bool) -> Pool:
-        models, rows = self._plan.args.models, self._plan.args.rows
-        terms = (
-            (
-                task.member.load_param(job.piece) if weights else task.load_grad(job.piece),
-                models[rows[task.position, TensorRow.MODEL], ModelArgs.WEIGHT].item(),
-                counts,
-            )
-            for task in job.tasks
-            if (counts := task.present if weights else task.gives) is not False
-        )
-        first = job.tasks[0].member
-        wide = any(task.member.dtype == torch.float64 for task in job.tasks)
-        zeros = torch.zeros_like(
-            first.of(first.param, job.piece), dtype=torch.float64 if wide else torch.float32
-        )
-        return Pool.of(terms, zeros, screens=weights)
-
-    def _pool_out(self, weights: bool) -> None:
-        for job in self._jobs():
-            (sums, *importance), totals = self._in_wave(job)
-            pool = self._gathered(job, weights)
-            sums.copy_(pool.total), (importance or totals)[0].copy_(pool.weight)
-            totals[1].copy_(pool.members)
-
-    def _target(self, job: Job, role: Role) -> Tensor | None:
-        """What this piece is blended toward, if that is due."""
-        if self._wave is None and len(job.tasks) == 1:
+    def _target(self, job: Job, tasks: list[Task], piece: Piece, weights: bool) -> Tensor | None:
+        """What this piece's weights or gradients are blended toward, if that is due."""
+        first = job.bundles[0]
+        if not (tasks[0].syncs if weights else tasks[0].shares):
             return None
-        weights = role == Role.SYNCS
-        due = job.tasks[0].facts.decided["sync" if weights else "share_due"]
-        if not self._stage.roles & role or not (isinstance(due, Tensor) or due):
+        if job.received is not None:
+            return job.received if piece is None else first.flat(job.received)[piece]
+        if len(tasks) == first.peers == 1:
             return None
-        if self._wave is not None:
-            (sums, *importance), totals = self._in_wave(job)
-            pool = Pool(sums, (importance or totals)[0], totals[1])
-        else:
-            pool = self._gathered(job, weights)
-        return pool.target(weights or not self._plan.args.header[Header.SHARE_SUM])
+        return _pooled(tasks, piece, weights).target(self._divides(weights))
 
-    def _gradients(self, job: Job) -> Iterator[tuple[Task, Any]]:
-        """The scaled and shared gradient of each member that steps."""
-        target = self._target(job, Role.SHARES)
-        for task in job.tasks:
-            if task.steps is not False:
-                grad = task.load_grad(job.piece) if traits_of(task.rule).reads_grad else None
-                ratio = task.facts.decided["share"]
-                shares = target is not None and (isinstance(ratio, Tensor) or ratio)
-                yield task, blend(grad, target, ratio) if shares else grad  # type: ignore[arg-type]
+    def _divides(self, weights: bool) -> bool:
+        return weights or not self._plan.args.header[Header.SHARE_SUM]
 
     @torch.no_grad()
-    def _measure(self) -> None:
-        measured = set()
-        for job in self._jobs():
-            for task, grad in self._gradients(job):
-                if (
-                    terms := run_traced(task, job.piece, grad, True)
-                    if traits_of(task.rule).sums
-                    else ()
-                ):
-                    sums = [stable_sum(torch.as_tensor(t).to(grad).expand_as(grad)) for t in terms]
-                    row = self.sums[self._index[task.position], : len(terms)]
-                    if task.position not in measured:
-                        measured.add(task.position)
-                        row.zero_()
-                    row += torch.stack(sums).to(row.device)
+    def _run(self, updates: bool, queue: int) -> None:
+        run = self._update if updates else self._measure
+        for job in (
+            self._local_jobs(updates) if self._wave is None else self._received_jobs(updates)
+        ):
+            with torch.set_grad_enabled(updates and any(b.differentiable for b in job.bundles)):
+                run(job, self._tasks(job))
 
-    def _update(self) -> None:
-        for (facts, _), members in self.listed.items():
-            operators.step_lists(members, facts)
-        for job in self._jobs():
-            for task, grad in self._gradients(job):
-                if task.rule.whole:
-                    run_whole(task, grad)
-                else:
-                    run_traced(task, job.piece, grad, False)
-            target = self._target(job, Role.SYNCS)
-            for task in job.tasks:
-                if target is not None and task.writable is not False:
-                    value = blend(
-                        task.member.load_param(job.piece), target, task.facts.decided["sync"]
-                    )
-                    noise = task.noise(job.piece, 1, Noise.SYNC)[0]
-                    task.member.store_param(job.piece, value, noise, task.writable)
-                if task.average_rate is not None:
-                    run_average(task, job.piece)
+    def _tasks(self, job: Job) -> list[Task]:
+        return [Task(self._plan, self._space, self._stage, bundle) for bundle in job.bundles]
+
+    def _members(self, positions: Sequence[int]) -> list[Member]:
+        """Those that take part in this step."""
+        members = [member for member in map(self._all_members.get, positions) if member]
+        for member in members if self._buffers else ():
+            member.tensors[BUFFER] = self._buffers[member.position]
+        return [each for each in members if each.option_set.settings.flags.active is not False]
+
+    def _local_jobs(self, updates: bool) -> Iterator[Job]:
+        if len(self._buckets[0]) > 1:
+            return jobs_of([members for members in map(self._members, self._buckets) if members])
+        singles = self._members(self.positions.tolist())
+        if updates and self._stage.rule is None:
+            singles = operators.step_lists(singles)
+        return jobs_of([[member] for member in singles])
+
+    def _zero_sums(self, queue: int) -> None:
+        """Of the buckets that begin in this wave, or of all."""
+        by_bucket, wave = self.sums.view(len(self._buckets), -1), self._wave
+        ends = (
+            [bisect_left(self._stream, [at]) for at in (wave.begin, wave.end)] if wave else [None]
+        )
+        by_bucket[slice(*ends)].zero_()
+
+    def _in_wave(self) -> Iterator[_InWave]:
+        wave: Wave = self._wave
+        for positions, (offset, number) in zip(self._buckets, self._stream, strict=True):
+            remote = self._plan.remotes[self._remote_of[positions[0]]]
+            size, start = math.prod(remote.shape), offset - wave.begin
+            if (
+                -max(1, size) < start
+                and offset < wave.end
+                and (members := self._members(positions))
+            ):
+                job = Job([Bundle([member]) for member in members])
+                begin, end = max(0, -start), min(size, wave.end - offset)
+                sums = wave.sums[:, start + begin : start + end]
+                totals = wave.totals[number - wave.first_bucket]
+                yield _InWave(job, remote.order, begin, end, sums, totals)
+
+    @torch.no_grad()
+    def _send(self, weights: bool, queue: int) -> None:
+        for job, order, begin, end, sums, totals in self._in_wave():
+            param, tasks = job.bundles[0].param, self._tasks(job)
+            is_cut = job.can_cut() and memory_order(param) == order
+            for piece in pieces(begin, end, param.device) if is_cut else [None]:
+                pool, elements = _pooled(tasks, piece, weights), piece or slice(begin, end)
+                rows = sums[:, elements.start - begin : elements.stop - begin]
+                for row, values in zip(rows, (pool.total, pool.weight), strict=False):
+                    is_whole = piece is None and isinstance(values, Tensor) and values.ndim
+                    put(row, flat(values, order)[elements] if is_whole else values, True)
+                put(totals[0], 0.0 if weights else pool.weight, True)
+                put(totals[1], pool.members, True)
+
+    def _received_jobs(self, updates: bool) -> Iterator[Job]:
+        """A bucket that waves cut is worked on once, when its last part has arrived."""
+        for job, order, begin, end, sums, totals in self._in_wave():
+            weights, first = len(sums) > 1, job.bundles[0]
+            pool = Pool(sums[0], sums[1] if weights else totals[0], totals[1])
+            target: Any = pool.target(self._divides(weights))
+            if end - begin < (size := first.param.numel()):
+                key = first.first.position, updates
+                whole = self._arriving.pop(key) if begin else target.new_empty(size)
+                whole[begin:end], target = target, whole
+                if end < size:
+                    self._arriving[key] = whole
+                    continue
+            yield job._replace(received=unflat(target, first.param.shape, order))
+
+
+def _pooled(tasks: Sequence[Task], piece: Piece, weights: bool) -> Pool:
+    first = tasks[0].bundle
+    like = first.view("param", piece)
+    dtype = max((task.bundle.dtype for task in tasks), key=lambda each: each.itemsize)
+    pool = Pool(torch.zeros_like(like[0] if first.peers > 1 else like, dtype=dtype))
+    for task in tasks:
+        if (counts := task.flags.active if weights else task.gives) is not False:
+            values = task.bundle.load_param(piece) if weights else task.load_grad(piece)
+            pool.add(values, task.numbers.weight, counts, task.bundle.peers, screens=weights)
+    return pool

@@ -5,9 +5,12 @@ compares a signature of each tensor with the last one, and leaves any change to 
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from .args import StepArgs
 from .layout import FORMAT_SHIFT, Format, ModelArgs, Need, NoGrad, Rates, TensorRow, Unplaced
@@ -17,6 +20,7 @@ from .structure import Grads, StepInputs
 from .tensors import FORMATS, has_memory, is_plain_type, is_sharded, local, placement
 
 _GRAD, _WRITES_GRAD, _RULE = map(int, (Need.GRAD, Need.WRITES_GRAD, Need.RULE))
+_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 _MOVES_IDLE = Need.SYNC | Need.SLOW
 
 
@@ -85,6 +89,32 @@ def _address(tensor: Any) -> int:
         return 0
 
 
+def _signature(
+    params: list[Tensor], states: list[Any], values: list[Any], grads: Grads
+) -> list[Any] | None:
+    """Of all tensors at once, with no Python for each. None if any is out of the ordinary."""
+    given = [grad for grad in grads if grad is not None]
+    kept = params + values
+    if not {Tensor, Parameter}.issuperset(map(type, tensors := kept + given)):
+        return None
+    try:
+        # Gradients are new at each step, so their addresses say nothing.
+        if not all(map(has_memory, given)):
+            return None
+        return [
+            list(map(_SHAPE_AND_DTYPE, tensors)),
+            list(map(Tensor.stride, tensors)),
+            list(map(Tensor.data_ptr, kept)),
+            list(map(tuple, states)),
+            [
+                (p.requires_grad, g is not None and g.device)
+                for p, g in zip(params, grads, strict=True)
+            ],
+        ]
+    except RuntimeError:  # A sparse tensor has no address.
+        return None
+
+
 class Guard:
     def __init__(self, spec: GuardSpec, params: Sequence[Tensor]) -> None:
         self._spec, self._ids = spec, list(map(id, params))
@@ -93,6 +123,9 @@ class Guard:
         self._spans: list[list[tuple[int, int, int]]] = [[] for _ in params]
         self._switches: list[list[int]] | None = None
         self._known_apart: Any = None
+        self._has_kernels = any(kind.fused for kind in spec.kinds)
+        self._passed: dict[int, tuple[list[Any], list[int]]] = {}
+        """Without kernels, for each `needs`: a signature that passed, and its column of GRAD."""
         ends = [*spec.option_starts[1:], len(params)]
         self._option_sets = list(zip(spec.option_starts, ends, spec.readers, strict=False))
         spec.args.rows[:, TensorRow.NUMEL] = [
@@ -108,6 +141,18 @@ class Guard:
         if list(map(id, params)) != self._ids or not (moves := self._options(inputs, on_device)):
             return None
         found = GuardResult([], [], [], list(grads), [], [], on_device, False)
+        whole = None
+        if not self._has_kernels:
+            states = list(map(inputs.state.get, params, repeat({})))
+            values = list(chain.from_iterable(map(methodcaller("values"), states)))
+            whole = _signature(params, states, values, grads)
+        if whole and (passed := self._passed.get(needs)) and whole == passed[0]:
+            self._write_grads(passed[1])
+            kept = [
+                grad if needs & _GRAD and cell >= 0 else None
+                for grad, cell in zip(grads, passed[1], strict=True)
+            ]
+            return found._replace(grads=kept, state_tensors=values)
         cells, visited, mixed = [int(NoGrad.IDLE)] * len(params), [], False
         for at, (param, grad, kind) in enumerate(zip(params, grads, spec.kind_of, strict=True)):
             trainable, visits = grad is not None or param.requires_grad, spec.visits[at] & needs
@@ -146,13 +191,18 @@ class Guard:
                 is_moved = (grad is not None and needs & _RULE) or visits & _MOVES_IDLE
                 if is_moved and trainable and (moves[at] or needs & Need.ANY_RATE):
                     found.written.extend((param, local(param)) if is_sharded(param) else (param,))
-        rows, models = spec.args.rows, spec.args.models
-        rows[:, TensorRow.GRAD], models[:, ModelArgs.HAS_GRAD] = cells, 0
-        models[rows[rows[:, TensorRow.GRAD] >= 0, TensorRow.MODEL], ModelArgs.HAS_GRAD] = 1
+        self._write_grads(cells)
+        if whole and not (checked or found.suspects):
+            self._passed[needs] = whole, cells
         if needs & _WRITES_GRAD or visited != self._known_apart:
             found.overlapping.extend(self._overlapping(visited, found.grads, needs))
             self._known_apart = None if found.overlapping else visited
         return found._replace(mixed_grads=mixed)
+
+    def _write_grads(self, cells: list[int]) -> None:
+        rows, models = self._spec.args.rows, self._spec.args.models
+        rows[:, TensorRow.GRAD], models[:, ModelArgs.HAS_GRAD] = cells, 0
+        models[rows[rows[:, TensorRow.GRAD] >= 0, TensorRow.MODEL], ModelArgs.HAS_GRAD] = 1
 
     def _options(
         self, inputs: StepInputs, on_device: list[tuple[int, Tensor]]

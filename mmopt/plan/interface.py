@@ -59,7 +59,7 @@ class Work(Protocol):
     """The rule's, in a row for each of `positions`."""
 
     def within(self, wave: Wave) -> "Work":
-        """The elements in that wave. A bucket's counts advance in the wave where it begins."""
+        """The elements in that wave. A bucket's counts advance in just one of its waves."""
 
     def measure(self) -> list[Launch]:
         """Takes the rule's sums."""

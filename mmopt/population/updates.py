@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..codegen.numbers import evaluate
 from ..engine import Action, Engine, Schedule, StepConfig, StepInputs
 from ..engine.counters import overflow_error
 from ..engine.signals import deferred_signals
@@ -12,6 +11,7 @@ from ..optim.options import COUNT_OR_ZERO, check_number
 from ..plan.layout import ModelRow
 from ..plan.workspace import is_capturing
 from ..rules.definition import Group, Rule
+from ..rules.evaluate import evaluate
 from ..rules.language import Node
 from ..rules.policy import LEAST_SCALE, MOST_OVERFLOWS, schedule
 from . import accumulation

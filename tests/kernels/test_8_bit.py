@@ -27,6 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mmopt
+from mmopt.fallback.bundle import PIECE_SIZES
 from mmopt.plan import codes
 from mmopt.plan.layout import BLOCK, LEAST_CODED
 from mmopt.rules import Slot, exp, log, maximum, mix, rule, sqrt, where
@@ -519,8 +520,7 @@ class PeakOfWideMemory(TorchDispatchMode):
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_no_slot_is_ever_whole_in_float32(monkeypatch, backend):
     monkeypatch.setattr(codes, "_PIECE", SIZE)
-    monkeypatch.setattr("mmopt.fallback.member.piece_size", lambda device: SIZE)
-    monkeypatch.setattr("mmopt.fallback.work.piece_size", lambda device: SIZE)
+    monkeypatch.setitem(PIECE_SIZES, "cpu", SIZE)
     params = make_params([(48, SIZE)] * 2)
     params[1].data = params[1].data.T.contiguous().T
     wide = train(torch.optim.AdamW(params), 1).state_dict()

@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_map_only
 import mmopt
 from mmopt.engine import exchange, matrices
 from mmopt.engine.whole_matrices import Shards
+from mmopt.fallback.bundle import PIECE_SIZES
 from mmopt.fallback.partition import TorchPartition
 from mmopt.plan import codes
 from mmopt.plan.layout import TILE
@@ -617,10 +618,13 @@ def sharing_sends_one_number_for_each_parameter():
     assert 0 < sum(sizes) - mine[f"m{RANK}"][0].numel() < 200
 
 
+@mock.patch.dict(PIECE_SIZES, cpu=1024)
 def ranks_may_differ_in_layout_and_backend():
     exchange.WAVE_SIZES["cpu"] = TILE
     for odd, backend in ((0, "auto"), (WORLD - 1, "auto"), (0, "torch"), (None, "torch")):
         everyone = {f"m{rank}": make_params([(6, 7, 8, 9), (5,)]) for rank in range(WORLD)}
+        for params in everyone.values():  # This one is sent last, out of the buckets' order.
+            params.insert(1, *make_params([(2, 3)], dtype=torch.float64))
         mine = {(name := f"m{RANK}"): copy.deepcopy(everyone[name])}
         if odd == RANK:
             mine[name][0].data = mine[name][0].data.contiguous(memory_format=torch.channels_last)

@@ -9,7 +9,7 @@ from torch.linalg import vector_norm
 
 from ..definition import Group, Operands, Scalar, Slot, rule
 from ..ranges import DECAY, FINITE, LIMIT, NOT_NEGATIVE, Range
-from .parts import Number, add_scaled
+from .parts import Number, add_scaled, per_tensor
 
 
 def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
@@ -21,14 +21,12 @@ def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
 
 
 def _rms(value: Tensor, step: Number) -> Number:
-    """A Python number where that costs no wait, since arithmetic on one is far cheaper.
-
-    A `step` that has axes is that of a batch of tensors, and each gets its own result.
-    """
-    if isinstance(step, Tensor) and step.ndim:
-        return vector_norm(value.flatten(1), dim=1).view_as(step) / value[0].numel() ** 0.5
+    """Of each tensor in a batch. For a single one on the host it is a number, which is cheaper."""
+    root = max(1, value.numel() // len(value)) ** 0.5
+    if len(value) > 1:
+        return per_tensor(vector_norm(value.reshape(len(value), -1), dim=1), value) / root
     norm = vector_norm(value)
-    return (norm if isinstance(step, Tensor) else norm.item()) / max(1, value.numel()) ** 0.5
+    return (norm if isinstance(step, Tensor) else norm.item()) / root
 
 
 def _at_least(value: Number, floor: float) -> Number:
@@ -75,7 +73,7 @@ def adafactor(
 
     fresh = x.step**decay_rate
     update = x.grad * x.grad
-    if x.param.ndim < 2:
+    if hasattr(x, "exp_avg_sq"):
         x.exp_avg_sq.lerp_(update.add_(eps2[0]), fresh)
         torch.rsqrt(x.exp_avg_sq, out=update).mul_(x.grad)
     else:

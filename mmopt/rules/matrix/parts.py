@@ -13,7 +13,12 @@ def add_scaled(target: Tensor, value: Tensor, factor: Number) -> Tensor:
     """`target += factor * value`, in one pass."""
     if isinstance(factor, float | int):
         return target.add_(value, alpha=factor)
-    return target.addcmul_(value, factor.to(target.device))
+    return target.addcmul_(value, factor.to(target))
+
+
+def per_tensor(values: Tensor, batch: Tensor) -> Tensor:
+    """Adds axes, so that `values` broadcast over the rest of the batch's."""
+    return values.view(values.shape + (1,) * (batch.ndim - values.ndim))
 
 
 def update_moments(x: Operands, grad: Tensor, betas: tuple[float, float]) -> None:

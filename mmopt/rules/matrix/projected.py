@@ -1,7 +1,7 @@
 """AdamP and SGDP (arXiv:2006.08217), which keep scale-invariant weights from growing."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.linalg import vecdot, vector_norm
 
 from ..definition import Operands, Slot, rule
 from ..ranges import DECAY, FINITE, NOT_NEGATIVE
-from .parts import Number, add_scaled, update_moments
+from .parts import Number, add_scaled, per_tensor, update_moments
 
 _MOMENTS, _MOMENTUM = (Slot("exp_avg"), Slot("exp_avg_sq", positive=True)), (Slot("momentum"),)
 
@@ -20,30 +20,27 @@ def _project(x: Operands, update: Tensor, delta: float, wd_ratio: float, eps: fl
     That happens if the gradient is nearly orthogonal to the weight: in every row, or else over the
     whole tensor. The whole tensor's norms and dot product come from those of its rows.
     """
-    if x.param.ndim < 2 or not x.param.numel():
+    if x.param.ndim < 3 or not x.param.numel():
         return 1.0
-    on_host = isinstance(x.step, float)
-    weight, grad = x.param.flatten(1), x.grad.flatten(1)
-    norms = vector_norm(weight, dim=1)
-    rows: list[Any] = [vecdot(weight, grad), norms, vector_norm(grad, dim=1)]
-    # On such short vectors a NumPy call costs a third of a torch call.
-    dots, lengths, sizes = (row.cpu().numpy() for row in rows) if on_host else rows
-    length, size = (lengths @ lengths) ** 0.5 + eps, (sizes @ sizes) ** 0.5 + eps
-    limit = delta / math.sqrt(weight.shape[1])
-    by_row = (abs(dots) < limit * (lengths + eps) * (sizes + eps)).all()
-    by_layer = abs(dots.sum()) < delta / math.sqrt(weight.numel()) * length * size
-    if on_host and not (by_row or by_layer):
+    weight, grad = x.param.flatten(2), x.grad.flatten(2)
+    _, rows, columns = weight.shape
+    dots, lengths, sizes = (
+        vecdot(weight, grad),
+        vector_norm(weight, dim=2),
+        vector_norm(grad, dim=2),
+    )
+    length, size = (vector_norm(each, dim=1, keepdim=True).add_(eps) for each in (lengths, sizes))
+    limits = (sizes + eps).mul_(lengths.add_(eps)).mul_(delta / math.sqrt(columns))
+    by_row = (dots.abs() < limits).all(1, keepdim=True)
+    by_layer = dots.sum(1, keepdim=True).abs() < delta / math.sqrt(rows * columns) * length * size
+    projects = by_row | by_layer
+    if isinstance(x.step, float) and not projects.any():
         return 1.0
-    along = vecdot(weight, update.flatten(1))
-    if not on_host:
-        along = torch.where(by_row, along / (norms + eps) ** 2, by_layer * along.sum() / length**2)
-    elif by_row:
-        along.div_(norms.add_(eps).square_())
-    else:
-        add_scaled(update, x.param, -along.sum().item() / float(length) ** 2)
-        return wd_ratio
-    update.addcmul_(x.param, along.view(-1, *[1] * (update.ndim - 1)), value=-1)
-    return wd_ratio if on_host else 1 + (by_row | by_layer).to(weight.dtype) * (wd_ratio - 1)
+    along = vecdot(weight, update.flatten(2))
+    whole = torch.where(by_layer, along.sum(1, keepdim=True) / length**2, 0)
+    along = torch.where(by_row, along / lengths**2, whole)
+    update.addcmul_(x.param, per_tensor(along, update), value=-1)
+    return per_tensor(1 + projects.to(weight.dtype) * (wd_ratio - 1), update)
 
 
 @rule(whole=lambda shape, group: _MOMENTS)
