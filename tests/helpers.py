@@ -85,7 +85,7 @@ def check_one_step(optimizer):
 
 
 def backends_used(optimizer):
-    return optimizer._engine.plan.backends()
+    return optimizer.backends_used
 
 
 def through_disk(value):

@@ -132,3 +132,29 @@ def test_a_named_backend_that_cannot_run_says_why():
     assert "cuda" not in mmopt.backends()
     with pytest.raises(RuntimeError, match=r"backend 'cuda' cannot run: .*(no NVIDIA GPU|nvcc)"):
         mmopt.AdamW(make_params([(1,)]), backend="cuda")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"clip_grad_norm": 1e-3}, {"backend": "triton"}, {"amsgrad": "no"}, {"master_weights": "yes"}],
+    ids=str,
+)
+def test_an_edited_group_is_checked_as_a_new_one_is(edit):
+    give_grads(params := make_params([(4,)]))
+    (optimizer := mmopt.AdamW(params)).step()
+    optimizer.param_groups[0].update(edit)
+    before = snapshot(optimizer)
+    with pytest.raises((TypeError, ValueError), match=next(iter(edit))):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, mmopt.Lookahead])
+def test_an_optimizer_tells_which_backends_ran(wrap):
+    give_grads(params := make_params([(4,)], dtype=torch.float64))
+    optimizer = wrap(mmopt.AdamW(params))
+    assert optimizer.backends_used == set()
+    optimizer.step()
+    assert (optimizer.backend, optimizer.backends_used) == ("auto", {"torch"})
+    with pytest.raises(AttributeError):
+        optimizer.backend = "cpu"

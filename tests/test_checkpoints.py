@@ -1,7 +1,9 @@
 """Saving, loading and copying."""
 
 import copy
+import io
 import pickle
+import weakref
 from contextlib import nullcontext
 from functools import partial
 
@@ -104,7 +106,7 @@ def state(saved):
 
 DAMAGE = {
     "needs 'state'": lambda s: s.pop("state"),
-    "format 3, newer": lambda s: group(s).update(mmopt_format=3),
+    "format 4, newer": lambda s: group(s).update(mmopt_format=4),
     "saved by the rule lamb": lambda s: group(s).update(mmopt_rule="lamb"),
     r"lacks \['eps'\]": lambda s: group(s).pop("eps"),
     "lr must be": lambda s: group(s).update(lr=float("nan")),
@@ -405,7 +407,8 @@ def test_distributed_checkpoint_resumes_the_lookahead_wrapper(tmp_path, inner, f
 
     model = torch.nn.Linear(3, 2, dtype=torch.bfloat16)
     _, source = trained(lambda _: make(model), steps=5)
-    with pytest.raises(ValueError, match="flatten") if flatten else nullcontext():
+    is_refused = flatten and inner is torch.optim.AdamW
+    with pytest.raises(ValueError, match="flatten") if is_refused else nullcontext():
         assert_go_on_alike(source, through_dcp(make, model, source, tmp_path, flatten))
 
 
@@ -439,3 +442,142 @@ def test_saving_a_rule_with_no_state_takes_no_update(tmp_path):
     dcp_tools.get_optimizer_state_dict(torch.nn.ModuleDict(resumed.models), resumed)
     assert source.step_count == resumed.step_count == 3
     assert_go_on_alike(source, resumed)
+
+
+def addresses(optimizer):
+    return [t.data_ptr() for entries in optimizer.state.values() for t in entries.values()]
+
+
+def averaged_lookahead(models):
+    return mmopt.Lookahead(mmopt.AdamW(models[0], torch.tensor(0.1), ema_decay=0.9), k=2)
+
+
+@pytest.mark.parametrize("make", [single, averaged_lookahead])
+def test_a_load_goes_in_place_and_spares_an_earlier_state_dict(make):
+    (_, other), (_, optimizer) = trained(make, 5), trained(make)
+    other.param_groups[0]["lr"] *= 0.5
+    before, rate, earlier = (
+        addresses(optimizer),
+        optimizer.param_groups[0]["lr"],
+        optimizer.state_dict(),
+    )
+    expected = copy.deepcopy(earlier)
+    optimizer.load_state_dict(other.state_dict())
+    assert addresses(optimizer) == before
+    assert optimizer.param_groups[0]["lr"] is rate or not torch.is_tensor(rate)
+    assert_same(optimizer.state_dict(), other.state_dict())
+    assert_same(earlier, expected)
+    optimizer.load_state_dict(earlier)
+    assert_same(optimizer.state_dict(), expected)
+
+
+def test_a_checkpoint_may_be_the_live_state_in_another_order():
+    _, optimizer = trained(lambda _: mmopt.AdamW(make_params([(5,)] * 2)))
+    saved = optimizer.state_dict()
+    saved["state"] = {0: saved["state"][1], 1: saved["state"][0]}
+    expected = copy.deepcopy(saved)
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict(), expected)
+
+
+def test_groups_that_share_a_tensor_rate_load_their_own():
+    def make(models):
+        return mmopt.SGD([{"params": model} for model in models], torch.tensor(0.5))
+
+    (_, source), (_, optimizer) = trained(make), trained(make)
+    source.param_groups[1]["lr"] = 0.25
+    optimizer.load_state_dict(source.state_dict())
+    assert [float(group["lr"]) for group in optimizer.param_groups] == [0.5, 0.25]
+
+
+def test_a_load_holds_one_parameters_state_at_a_time(monkeypatch):
+    _, optimizer = trained(lambda _: mmopt.AdamW(make_params([(5,)] * 20)))
+    alive, peaks, convert = weakref.WeakValueDictionary(), [], optimizer._load_entries
+
+    def counted(*arguments):
+        entries = convert(*arguments)
+        alive[id(entries["exp_avg"])] = entries["exp_avg"]
+        peaks.append(len(alive))
+        return entries
+
+    monkeypatch.setattr(optimizer, "_load_entries", counted)
+    optimizer.load_state_dict(through_disk(optimizer.state_dict()))
+    assert 1 <= max(peaks) <= 2
+
+
+def coded(dtype=torch.float32):
+    model = torch.nn.Linear(64, 128, dtype=dtype)
+    return model, trained(lambda _: mmopt.AdamW8bit(model.parameters()))[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_8_bit_state_is_codes_on_disk_and_values_to_whoever_computes_with_it(dtype):
+    model, source = coded(dtype)
+    torch.save(copy.deepcopy(source.state_dict())["state"][0], file := io.BytesIO())
+    assert file.tell() < 2.1 * model.weight.numel() + 3000
+    wide = mmopt.AdamW(copies(params_of(source)))
+    wide.load_state_dict(through_disk(source.state_dict()))
+    theirs = torch.optim.AdamW(copies(params_of(source)))
+    theirs.load_state_dict(copy.deepcopy(source.state_dict()))
+    give_grads(params_of(wide), params_of(theirs))
+    wide.step(), theirs.step()
+    found, expected = (each.state_dict()["state"][0]["exp_avg"] for each in (theirs, wide))
+    assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("how", ["direct", "async", "staged"])
+def test_distributed_checkpoint_takes_a_plain_state_dict_of_8_bit_state(tmp_path, how):
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+    _, source = coded()
+    saved, expected = source.state_dict(), copy.deepcopy(source)
+    saved["state"] = {str(key): entries for key, entries in saved["state"].items()}
+    if how == "direct":
+        dcp.save(saved, checkpoint_id=tmp_path)
+    else:
+        stager = DefaultStager(StagingOptions(False, False, False, False))
+        chosen = {"async_stager": stager} if how == "staged" else {}
+        pending = dcp.async_save(saved, checkpoint_id=tmp_path, **chosen)
+        source.step()
+        pending.result()
+    _, resumed = coded()
+    torch.nn.utils.vector_to_parameters(
+        torch.nn.utils.parameters_to_vector(params_of(expected)), params_of(resumed)
+    )
+    dcp.load(template := resumed.state_dict(), checkpoint_id=tmp_path)
+    resumed.load_state_dict(template)
+    assert_go_on_alike(expected, resumed)
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader"),
+    [("SGD", "Muon"), ("Muon", "SGD"), ("Adam", "RAdam"), ("RAdam", "AdamW"), ("AdamW", "Lamb")],
+)
+def test_another_rules_checkpoint_is_refused_though_its_state_has_the_same_keys(writer, reader):
+    def made(library, name):
+        return getattr(library, name)(params, **{"momentum": 0.9} if name == "SGD" else {})
+
+    give_grads(params := make_params([(3, 2)]))
+    (source := made(torch.optim, writer)).step()
+    before = snapshot(optimizer := made(mmopt, reader))
+    with pytest.raises(ValueError, match="it has the options of"):
+        optimizer.load_state_dict(source.state_dict())
+    assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    "options", ["lr betas eps weight_decay", "lr betas eps weight_decay amsgrad"]
+)
+def test_an_adam_checkpoint_with_fewer_options_loads(options):
+    _, source = trained(lambda models: torch.optim.AdamW(models[0]))
+    saved = source.state_dict()
+    saved["param_groups"] = [{key: group(saved)[key] for key in ("params", *options.split())}]
+    (optimizer := mmopt.AdamW(params_of(source))).load_state_dict(saved)
+    assert_same(optimizer.state_dict()["state"], saved["state"])
+
+
+def test_a_checkpoint_of_bitsandbytes_is_refused_by_name():
+    saved = (optimizer := mmopt.AdamW8bit(make_params(SHAPES))).state_dict()
+    saved["state"][0] = {"step": 3, "__bnb_optimizer_quant_state__": {"state1": torch.ones(3, 2)}}
+    with pytest.raises(ValueError, match=r"bitsandbytes wrote it.*afresh"):
+        optimizer.load_state_dict(saved)

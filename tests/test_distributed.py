@@ -17,6 +17,7 @@ CASES = [
     "schedule_free_on_shards",
     "bfloat16_shards_resume_to_the_bit",
     "zero_redundancy",
+    "zero_redundancy_clips_and_divides_muon",
     "partial_sums_are_refused",
     "population",
     "codes_in_a_spread_population",

@@ -112,7 +112,6 @@ def test_porting(run):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the page's models are on the CPU")
 def test_integrations(run, monkeypatch):
-    from lightning.pytorch.cli import LightningCLI
     from transformers import BertConfig, BertForSequenceClassification
 
     monkeypatch.setattr("sys.argv", ["train.py"])
@@ -131,9 +130,13 @@ def test_integrations(run, monkeypatch):
         assert {int(state["step"]) for state in optimizer.state.values()} == {steps}
         assert optimizer.param_groups[0].items() >= options.items()
     assert names["cli"].trainer.optimizers[0].grad_norm > 0
+    classifier, fitted = names["classifier"], names["fitted"]
+    saved = BertForSequenceClassification.from_pretrained("runs/averaged").state_dict()
+    assert_same(saved, names["muon"].ema_state_dict(classifier))
+    assert not torch.equal(saved["classifier.weight"], classifier.classifier.weight)
+    checkpoint = torch.load(fitted.checkpoint_callback.best_model_path, weights_only=False)
+    assert "ema" in checkpoint["optimizer_states"][0]["state"][0]
     assert names["configured"].param_groups[0]["betas"] == (0.9, 0.95)
-    with pytest.raises(SystemExit):
-        LightningCLI(names["Configured"], args=["--optimizer=AdamW"], run=False)
     names["agent"].save("agent")
     loaded = names["PPO"].load("agent").policy.optimizer
     assert_same(loaded.state_dict(), names["agent"].policy.optimizer.state_dict())

@@ -36,7 +36,7 @@ def assert_holds(new, old, where=""):
     elif isinstance(old, torch.Tensor):
         assert torch.equal(new.double(), old.double()), where
     else:
-        assert new == old, where
+        assert new == old or f"torch.{new}" == str(old), where  # A dtype is now saved by name.
 
 
 def assert_trains_on(optimizer, run, rounds_at_random=False):
@@ -54,7 +54,7 @@ def test_it_opens_whole_and_trains_on(runs, name):
     optimizer.load_state_dict(saved)
     assert_same(saved, untouched)
     assert_holds(again := through_disk(optimizer.state_dict()), saved)
-    assert all(group.get("mmopt_format", 2) == 2 for group in again["param_groups"])
+    assert all(group.get("mmopt_format", 3) == 3 for group in again["param_groups"])
     optimizer.load_state_dict(again)
     assert_trains_on(optimizer, runs[name], rounds_at_random=name == "bfloat16")
 

@@ -11,11 +11,14 @@ from reference import assert_same, wide
 from torch.distributed.checkpoint import state_dict as dcp_tools
 from torch.nn.utils import parameters_to_vector
 
+from mmopt.plan import codes
+
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 # The share of the distance travelled by which a run may differ. Random rounding need not draw the
-# same bits, and a CPU may or may not multiply Muon's matrices in bfloat16.
-ROUGH = {"8-bit": 0.1, "muon": 0.1, "muon 8-bit": 0.3, "schedule-free bfloat16": 0.2}
+# same bits, and a CPU may or may not multiply Muon's matrices in bfloat16. The last two runs were
+# mostly rounding noise, which the wider state that they now get does not repeat.
+ROUGH = {"8-bit": 0.1, "muon": 0.1, "muon 8-bit": 0.5, "schedule-free bfloat16": 0.2}
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,18 @@ def before_resuming(name, folder):
     return run, model, optimizer
 
 
+def assert_holds(new, old):
+    def values(key, entry):
+        is_coded = isinstance(entry, dict)
+        entry = codes.decoded(**entry, positive=key == "exp_avg_sq") if is_coded else entry
+        return torch.as_tensor(entry).double()
+
+    for number, entries in old.items():
+        # Muon counted its steps only to draw the noise of 8-bit state, which it no longer has.
+        for key in entries.keys() - ({"step"} if "momentum_buffer" in entries else set()):
+            assert_same(values(key, new[number][key]), values(key, entries[key]), key)
+
+
 def assert_trains_on(name, run, model, optimizer):
     distance = (wide(run["weights"]) - wide(parameters_to_vector(model.parameters()))).norm()
     train(model, optimizer, STEPS)
@@ -42,9 +57,7 @@ def assert_trains_on(name, run, model, optimizer):
 def test_what_torch_saved_opens_whole_and_trains_on(folder, name):
     run, model, optimizer = before_resuming(name, folder)
     optimizer.load_state_dict(run["optimizer"])
-    again = through_disk(optimizer.state_dict())["state"]
-    for number, entries in run["optimizer"]["state"].items():
-        assert_same({key: again[number][key] for key in entries}, entries)
+    assert_holds(through_disk(optimizer.state_dict())["state"], run["optimizer"]["state"])
     assert_trains_on(name, run, model, optimizer)
 
 
@@ -52,6 +65,9 @@ def test_what_torch_saved_opens_whole_and_trains_on(folder, name):
 def test_what_distributed_checkpoint_saved_trains_on(folder, name):
     run, model, optimizer = before_resuming(name, folder)
     saved = dcp_tools.get_optimizer_state_dict(model, optimizer)
-    dcp.load(saved, checkpoint_id=folder / name)
+    gains_masters = name == "schedule-free bfloat16"  # They are its default now.
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=gains_masters)
+    dcp.load(saved, checkpoint_id=folder / name, planner=planner)
     dcp_tools.set_optimizer_state_dict(model, optimizer, saved)
+    assert_holds(through_disk(optimizer.state_dict())["state"], run["optimizer"]["state"])
     assert_trains_on(name, run, model, optimizer)

@@ -1,5 +1,6 @@
 """Training loops of other libraries, each run with torch's optimizer and with mmopt's."""
 
+import argparse
 import functools
 import sys
 
@@ -330,6 +331,19 @@ def test_hydra_with_resume(name):
     assert_same_training(loop, configured)
 
 
+def test_lightning_cli_still_finds_torchs_classes_by_their_short_names():
+    from lightning.pytorch.cli import LightningArgumentParser
+
+    parser = LightningArgumentParser(exit_on_error=False)
+    parser.add_optimizer_args((torch.optim.Optimizer,))
+    for name in ("SGD", "AdamW", "Muon", "Adafactor"):
+        try:
+            found = parser.parse_args([f"--optimizer={name}"]).optimizer.class_path
+        except argparse.ArgumentError as error:  # timm and optimi have some of these names too.
+            found = str(error)
+        assert f"torch.optim.{name}" in found and "mmopt" not in found
+
+
 def test_lightning_cli_takes_the_options_of_every_class():
     from lightning.pytorch.cli import LightningArgumentParser
 
@@ -362,19 +376,33 @@ def test_the_porting_rows_for_optimi(decouple_lr):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=2e-6)
 
 
-@pytest.mark.parametrize("library", ["accelerate", "fabric"])
-def test_a_setting_is_changed_on_the_optimizer_inside_a_wrapper(library):
+def prepared(library, model, optimizer):
     from accelerate import Accelerator
     from lightning import Fabric
 
+    if library == "accelerate":
+        return Accelerator(cpu=True).prepare(model, optimizer)
+    return Fabric(accelerator="cpu").setup(model, optimizer)
+
+
+@pytest.mark.parametrize("library", ["accelerate", "fabric"])
+def test_the_settings_of_a_population_and_of_lookahead_pass_through_a_wrapper(library):
+    model, _ = setting()
+    _, wrapper = prepared(library, model, lookahead := mmopt.Lookahead(inner := multi_model(model)))
+    wrapper.sharing_ratio, wrapper.k = 0.75, 2
+    assert (inner.sharing_ratio, lookahead.k) == (wrapper.sharing_ratio, wrapper.k) == (0.75, 2)
+    with pytest.raises(ValueError, match="alpha must be"):
+        wrapper.alpha = 2
+    _, wrapper = prepared(library, model, theirs := stock(model))
+    wrapper.k = 3
+    assert wrapper.k == 3 and not hasattr(theirs, "k") and not hasattr(wrapper, "alpha")
+
+
+@pytest.mark.parametrize("library", ["accelerate", "fabric"])
+def test_a_clip_that_is_set_on_a_wrapper_acts(library):
     model, batches = setting()
-    prepare = (
-        Accelerator(cpu=True).prepare
-        if library == "accelerate"
-        else Fabric(accelerator="cpu").setup
-    )
-    model, wrapper = prepare(model, mmopt.SGD(model.parameters(), lr=1.0))
-    wrapper.optimizer.clip_grad_norm = 0.25
+    model, wrapper = prepared(library, model, mmopt.SGD(model.parameters(), lr=1.0))
+    wrapper.clip_grad_norm = 0.25
     before = nn.utils.parameters_to_vector(model.parameters())
     take_step(model, wrapper, batches[0])
     moved = nn.utils.parameters_to_vector(model.parameters()) - before

@@ -225,3 +225,35 @@ def test_what_the_host_decides_refuses_capture_and_changes_nothing(target, what)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph"):
         optimizer.step()
     assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("steps", [0, 2], ids=["empty checkpoint", "trained checkpoint"])
+@pytest.mark.parametrize("captures_first", [False, True])
+def test_a_graph_follows_a_load(target, steps, captures_first):
+    def make(params):
+        rate = torch.tensor(0.1, device="cuda")
+        return mmopt.AdamW(params, rate, ema_decay=0.9, backend=target.backend)
+
+    _, graphed = warm_twins(lambda models: make(*models), 1)
+    graph = captured(graphed.step) if captures_first else None
+    eager = make(make_params(SHAPES, "cuda"))
+    eager.param_groups[0]["lr"].fill_(0.3)
+    for _ in range(steps):
+        give_grads(params_of(eager))
+        eager.step()
+    for param, source in zip(params_of(graphed), params_of(eager), strict=True):
+        param.detach().copy_(source)
+    graphed.load_state_dict(eager.state_dict())
+    graph = graph or captured(graphed.step)
+    for _ in range(2):
+        step_both(eager, graphed, graph.replay)
+    assert_same(snapshot(graphed), snapshot(eager))
+
+
+def test_a_load_that_a_graph_could_not_follow_is_refused(target):
+    _, graphed = drop_ins(target, "adamwschedulefree")
+    captured(graphed.step)
+    before = snapshot(graphed)
+    with pytest.raises(ValueError, match="release_graphs"):
+        graphed.load_state_dict(mmopt.AdamWScheduleFree(params_of(graphed)).state_dict())
+    assert_same(snapshot(graphed), before)

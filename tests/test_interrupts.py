@@ -218,3 +218,28 @@ def test_threads_with_an_optimizer_each_may_drop_each_others_gradients(target):
     in_threads(work)
     assert -90 <= param.min() <= param.max() < 0
     assert torch.equal(param, param.round())
+
+
+@pytest.mark.parametrize("swap", ["eval", "train", "ema_weights"])
+def test_ctrl_c_while_weights_are_swapped_leaves_one_set_or_the_other(swap):
+    def made():
+        torch.manual_seed(0)
+        optimizer = mmopt.AdamWScheduleFree(make_params([(5,), (3,)]), 0.1, ema_decay=0.5)
+        for _ in range(3):
+            give_grads(params_of(optimizer))
+            optimizer.step()
+        getattr(optimizer, "eval" if swap == "train" else "train")()
+        return optimizer
+
+    def call(optimizer):
+        with getattr(optimizer, swap)() or contextlib.nullcontext():
+            pass
+
+    before, after = made(), made()
+    with signal_at(None) as passed:
+        call(after)
+    for moment in range(1, passed[0], 3):
+        optimizer = made()
+        with pytest.raises(KeyboardInterrupt), signal_at(moment):
+            call(optimizer)
+        assert any(is_same(progress(optimizer), progress(each)) for each in (before, after)), moment

@@ -45,7 +45,6 @@ class StepConfig(NamedTuple):
     """The largest gradient norm of each model."""
     grad_scale: Tensor | float = 1.0
     found_inf: Tensor | float = 0.0
-    averages: bool = True
     skips: bool = True
     """Whether a clipped model whose norm is not finite is left as it is."""
     weights: Sequence[float] = (1.0,)
@@ -70,4 +69,3 @@ class StepKind(NamedTuple):
     checks_ranks: bool
     """Whether the policy's totals are added up over the ranks."""
     mixed_grads: bool
-    averages: bool

@@ -127,7 +127,7 @@ class Engine:
         checks_ranks = spans_ranks and (shares or syncs or not self.counters.ranks_are_checked)
         self._write_header(plan, config, clips, checks_ranks, found.on_device)
         flags = clips, shares, syncs, pulls_back, unscales, checks_ranks, found.mixed_grads
-        kind = action, *flags, config.averages
+        kind = action, *flags
         launches = plan.cache.get(kind)
         if launches is None or (launches.is_stale and launches.is_stale()):
             launches = self._list_launches(plan, StepKind(*kind), inputs)

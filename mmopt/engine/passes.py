@@ -62,7 +62,7 @@ class Passes:
     def run(self, stage: Stage) -> None:
         """Leaves out those of the stage's roles that are not due."""
         kind = self._kind
-        due = {Role.SHARES: kind.shares, Role.SYNCS: kind.syncs, Role.AVERAGES: kind.averages}
+        due = {Role.SHARES: kind.shares, Role.SYNCS: kind.syncs}
         stage = stage._replace(roles=stage.roles & ~sum(role for role in due if not due[role]))
         local = self._local if stage.rule else self._for_own_rules[0]
         self._update(self._works(stage, local.batches))

@@ -3,36 +3,43 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .. import torch_private
 from ..engine import Engine
 from ..engine.choice import check_backend
+from ..engine.signals import deferred_signals
 from ..plan.layout import ModelRow
 from ..plan.problems import label_in
 from ..plan.storage import AVERAGE, STORAGE_DEFAULTS
 from ..plan.structure import Structure
-from ..plan.tensors import is_sharded, parameters_of
+from ..plan.tensors import State, local, parameters_of
 from ..rules.adam import adam, adamw
 from ..rules.definition import Group, Rule
-from . import average, checkpoint, group_rules, shards
+from ..rules.trace import Option
+from . import accelerate, average, checkpoint, group_rules, in_place, options, shards
 from .checkpoint import CLIP_KEY, HOLDERS_KEY, SKIPPED_KEY
-from .options import (
-    COUNT_OR_ZERO,
-    LIMIT,
-    PER_OPTIMIZER,
-    check_group,
-    check_new_group,
-    check_number,
-    check_shapes,
-    plain_options,
-)
+from .options import COUNT_OR_ZERO, LIMIT, PER_OPTIMIZER, check_number
 
-_UNKNOWN: Any = False
 _DECOUPLED = "decoupled_weight_decay"
+
+
+@dataclass
+class _Shared:
+    """Fabric's wrapper subclasses the optimizer, and would keep an assigned attribute to itself."""
+
+    max_norm: float | None = None
+    shows_average: bool = False
+    wrapper: shards.Wrapper | None = shards.UNKNOWN
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shared, (self.max_norm,)
 
 
 class FusedOptimizer(Optimizer):
@@ -42,13 +49,11 @@ class FusedOptimizer(Optimizer):
     """The class whose options `defaults` are."""
     _given: frozenset[str]
     """The options that the constructor was given, which hold for a group's own rule too."""
-    _saves_plain_numbers = False
+    _lookahead: tuple[int, float] | None = None
+    """How many updates lie between slow steps (0 for none), and Lookahead's `alpha`."""
     _is_population = False
     """A population names all its tensors, and saves its own settings."""
-    _wrapper: shards.Wrapper | None = _UNKNOWN
-    """What hides part of the model from this optimizer. The next step finds out, if unknown."""
-    _averages = True
-    """False while a wrapper, which has still to move the weights, keeps their average."""
+    _saves_plain_numbers = False
     _weight_keys: tuple[str, ...] = ()
     """The state entries that hold weights, beside the average."""
     _per_optimizer: tuple[str, ...] = (*PER_OPTIMIZER,)
@@ -58,25 +63,58 @@ class FusedOptimizer(Optimizer):
         self, params: Any, defaults: dict[str, Any], clip_grad_norm: float | None, backend: str
     ) -> None:
         check_backend(backend, self.rule)
-        self.clip_grad_norm, self.backend = clip_grad_norm, backend
+        self._backend, self._shared, self._aliases = backend, _Shared(), in_place.Aliases()
+        self.clip_grad_norm = clip_grad_norm
         self._engine = Engine(backend, self._model_names())
-        self._shown = [False]
-        """Whether the model holds its average. Fabric's wrapper would take a plain attribute."""
         self._held: set[int] | None = set()
+        """While the constructor runs, the ids of the parameters so far."""
         self._check_group(defaults)
         super().__init__(params, defaults)
         self._held = None
+        accelerate.forward_settings(self._per_optimizer)
 
     @property
     def clip_grad_norm(self) -> float | None:
         """The largest gradient norm, or None for no clipping. It may be changed between steps."""
-        return self._max_norm
+        return self._shared.max_norm
 
     @clip_grad_norm.setter
     def clip_grad_norm(self, value: float | None) -> None:
         if value is not None:
             check_number("clip_grad_norm", value, LIMIT)
-        self._max_norm = None if value is None else float(value)
+        self._shared.max_norm = None if value is None else float(value)
+
+    @property
+    def backend(self) -> str:
+        """The backend that the constructor was asked for."""
+        return self._backend
+
+    @property
+    def backends_used(self) -> set[str]:
+        """The backends that ran the last step. It is empty before the first."""
+        return self._engine.plan.backends() if self._engine.plan else set()
+
+    @property
+    def skipped_steps(self) -> Any:
+        """How many steps moved nothing, for a norm that was not finite or a GradScaler's overflow.
+
+        Reading it waits for the GPU.
+        """
+        return self._engine.counters.counts(ModelRow.SKIPPED)[""]
+
+    def release_graphs(self) -> None:
+        """Frees what CUDA graphs that captured a step point at. They must not be replayed again."""
+        self._engine.release_graphs()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """torch keeps only three attributes. This drops just hooks and a scheduler's wrapper."""
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if key != "step" and not key.startswith("_optimizer_")
+        }
+
+    # Groups
 
     def rule_of(self, group: Group) -> Rule:
         """The rule that updates this group."""
@@ -90,37 +128,78 @@ class FusedOptimizer(Optimizer):
         return group_rules.kind_of(named).rule_for([dict(group)])
 
     def _filled(self, group: Group, defaults: Group | None = None) -> dict[str, Any]:
-        """With the options that the group leaves out."""
+        """The group with the options that it leaves out."""
         return group_rules.filled(group, self._kind, defaults or self.defaults, self._given)
 
-    @property
-    def skipped_steps(self) -> Any:
-        """How many steps moved nothing, for a norm that was not finite or a GradScaler's overflow.
+    def _check_group(self, group: Group, ranges: bool = True) -> None:
+        options.check_group(self.rule_of(group), group, ranges)
 
-        Reading it waits for the GPU.
-        """
-        return self._engine.counters.counts(ModelRow.SKIPPED)[""]
+    def _check_new_group(self, group: Group) -> None:
+        self._check_group(group)
+        options.check_conflicts(self.rule_of(group), group)
+        options.check_settings(self, group, self._per_optimizer)
+
+    def _check_groups(self) -> None:
+        """Checks options that may have been edited. The engine checks the numbers at every step."""
+        for group in self.param_groups:
+            options.check_switches(self.rule_of(group), group)
+            options.check_settings(self, group, PER_OPTIMIZER)
+        shards.check_rules(self.param_groups, self.rule_of, self._wrapper)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """torch's own compares each new group with all earlier ones, which takes quadratic time."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        self._check_new_group(group := self._filled(param_group))
+        if (rule := self.rule_of(group)) is not self.rule:
+            check_backend(self.backend, rule)
+        group |= options.plain_options(rule, group) | options.read_params(group)
+        options.check_shapes(rule, group)
+        first = self.param_groups[0] if self.param_groups and not self._is_population else group
+        if ("param_names" in group) != ("param_names" in first):
+            raise ValueError("all parameter groups should be with/without names")
+        held = set(map(id, parameters_of(self.param_groups))) if self._held is None else self._held
+        if not held.isdisjoint(map(id, group["params"])):
+            raise ValueError("some parameters appear in more than one parameter group")
+        held.update(map(id, group["params"]))
+        if "base_lr" in rule.options and group["base_lr"] is None:
+            group["base_lr"] = float(group["lr"])
+        group |= checkpoint.stamp(self._named_rule(group)) | self._clip_entry() | {SKIPPED_KEY: 0}
+        param_group.update(group)
+        # torch.distributed.checkpoint refuses an older checkpoint for any key that it lacks.
+        for key in rule.options.keys() - rule.saved_options:
+            if not param_group[key]:
+                del param_group[key]
+        self.param_groups.append(param_group)
+        self._shared.wrapper = shards.UNKNOWN
+
+    # The step
 
     def _model_names(self) -> list[str]:
-        """Of the sets of tensors that are clipped together."""
+        """The names of the sets of tensors that are clipped together."""
         return [""]
 
     def _model_of(self, group: Group) -> str:
         return ""
 
     def _structure(self) -> Structure:
-        return Structure(self.rule_of)
+        self._check_groups()
+        return Structure(
+            self.rule_of,
+            slow_alpha=Option(None, missing=self._lookahead[1] if self._lookahead else 1.0),
+            norm_group=self._wrapper.norm_group if self._wrapper else None,
+        )
 
     def _update(self) -> None:
         raise NotImplementedError
 
-    # Dynamo cannot see through the kernels, and would recompile whenever a rate changed.
-    @torch._disable_dynamo
+    @torch_private.outside_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. `closure`, if given, runs first, and its result is returned."""
-        if self._shown[0]:
+        shared = self._shared
+        if shared.shows_average:
             self._refuse_inside_ema_weights("step()")
-        if self._wrapper is not None:
+        if shared.wrapper is not None:
             self._refuse_partial_sums()
         loss = None
         if closure is not None:
@@ -136,21 +215,66 @@ class FusedOptimizer(Optimizer):
             raise
         return loss
 
-    @contextmanager
-    def ema_weights(self) -> Iterator[None]:
-        """Within this block the model holds the average that `ema_decay` keeps. Afterwards it has
-        its own bits again. Buffers are left as they are."""
-        self._refuse_partial_weights()
-        is_nested, self._shown[0] = self._shown[0], True
-        try:
-            with average.swapped_in(self.param_groups, self.state):
-                yield
-        finally:
-            self._shown[0] = is_nested
+    @property
+    def _wrapper(self) -> shards.Wrapper | None:
+        """What hides part of the model from this optimizer, as far as the first step has found."""
+        return None if self._shared.wrapper is shards.UNKNOWN else self._shared.wrapper
 
-    def release_graphs(self) -> None:
-        """Frees what CUDA graphs that captured a step point at. They must not be replayed again."""
-        self._engine.release_graphs()
+    def _refuse_partial_sums(self) -> None:
+        if self._shared.wrapper is shards.UNKNOWN:
+            self._shared.wrapper = shards.find_wrapper(self.param_groups)
+        if wrapper := self._wrapper:
+            if self.clip_grad_norm is not None and wrapper.norm_group is None:
+                raise shards.partial_clip(wrapper)
+            for group in self.param_groups:  # ZeroRedundancyOptimizer copies its own into them.
+                options.check_settings(self, group, PER_OPTIMIZER)
+
+    def _scaling(self) -> tuple[Any, Any]:
+        """The `grad_scale` and `found_inf` that a GradScaler attaches for the length of a call."""
+        scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
+        return 1.0 if scale is None else scale, 0.0 if found_inf is None else found_inf
+
+    def _only_makes_state(self) -> bool:
+        """Whether this is a first step with rates and gradients of 0, which is no part of training.
+
+        That is how torch.distributed.checkpoint has an optimizer create its state.
+        """
+        rates = (group["lr"] for group in self.param_groups)
+        if self.state or not all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates):
+            return False
+        grads = [p.grad for p in parameters_of(self.param_groups) if p.grad is not None]
+        return bool(grads) and not any(local(grad).any() for grad in grads)
+
+    # The moving average
+
+    @contextmanager
+    def ema_weights(self, model: nn.Module | None = None) -> Iterator[None]:
+        """Within this block the parameters hold the average that `ema_decay` keeps. Afterwards they
+        have their own bits again, and so have the buffers of `model`, such as BatchNorm's."""
+        self._refuse_partial_weights()
+        swap = average.Swap(average.averages_of(self.param_groups, self.state), model)
+        was_shown = self._shared.shows_average
+
+        def put_back() -> None:
+            with deferred_signals():
+                swap.put_back()
+                self._shared.shows_average = was_shown
+
+        try:
+            with deferred_signals():
+                self._shared.shows_average = True
+                swap.show()
+            yield
+        finally:
+            try:
+                put_back()
+            finally:  # An interrupt may have come before signals were deferred.
+                put_back()
+
+    def ema_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """A copy of the model's `state_dict` with the averages in it. It changes nothing."""
+        self._refuse_partial_weights()
+        return average.state_dict_with(average.averages_of(self.param_groups, self.state), model)
 
     def _refuse_partial_weights(self) -> None:
         if wrapper := self._wrapper or shards.find_wrapper(self.param_groups):
@@ -159,76 +283,22 @@ class FusedOptimizer(Optimizer):
                 "their average in the model: use fully_shard or DDP"
             )
 
-    def _refuse_inside_ema_weights(self, call: str) -> None:
-        if self._shown[0]:
+    def _refuse_inside_ema_weights(self, call: str, or_else: str = "") -> None:
+        if self._shared.shows_average:
             raise RuntimeError(
-                f"inside ema_weights() the model holds its average: call {call} after the block"
+                "inside ema_weights() the model holds its average: "
+                f"call {call} after the block{or_else}"
             )
 
-    def _refuse_partial_sums(self) -> None:
-        if self._wrapper is _UNKNOWN:
-            wrapper = shards.find_wrapper(self.param_groups)
-            shards.check_rules(self.param_groups, self.rule_of, wrapper)
-            self._wrapper = wrapper
-        if self._wrapper and self.clip_grad_norm is not None:
-            raise shards.partial_clip(self._wrapper)
+    # Saving
 
-    def _scaling(self) -> tuple[Any, Any]:
-        """The `grad_scale` and `found_inf` that a GradScaler attaches for the length of a call."""
-        scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
-        return 1.0 if scale is None else scale, 0.0 if found_inf is None else found_inf
-
-    def _check_group(self, group: Group) -> None:
-        check_group(self.rule_of(group), group)
-
-    def _check_new_group(self, group: Group) -> None:
-        self._check_group(group)
-        settings = {name: getattr(self, name) for name in self._per_optimizer if name in group}
-        check_new_group(self.rule_of(group), group, settings)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if not isinstance(param_group, dict):
-            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        self._check_new_group(filled := self._filled(param_group))
-        if (rule := self.rule_of(filled)) is not self.rule:
-            check_backend(self.backend, rule)
-        own = param_group.keys() if filled.get("rule") is None else filled.keys()
-        options = filled | plain_options(rule, filled)
-        param_group |= {key: options[key] for key in own}
-        # torch compares the new group with each earlier one, which is quadratic in their number.
-        # So it is shown only whether they have names.
-        groups = self.param_groups
-        self.param_groups = [
-            {key: [] for key in ("params", "param_names") if key in first}
-            for first in groups[:1]
-            if not self._is_population
-        ]
-        try:
-            super().add_param_group(param_group)
-        finally:
-            self.param_groups = groups
-        for key in self.defaults.keys() - filled.keys():  # torch has added these
-            del param_group[key]
-        check_shapes(rule, param_group)
-        held = self._held
-        if held is None:
-            held = {id(param) for group in groups for param in group["params"]}
-        if not held.isdisjoint(map(id, param_group["params"])):
-            raise ValueError("some parameters appear in more than one parameter group")
-        held.update(map(id, param_group["params"]))
-        if "base_lr" in rule.options and param_group["base_lr"] is None:
-            param_group["base_lr"] = float(param_group["lr"])
-        stamp = checkpoint.stamp(self._named_rule(param_group))
-        param_group.update(stamp | self._clip_entry() | {SKIPPED_KEY: 0})
-        groups.append(param_group)
-        self._wrapper = _UNKNOWN
-
-    @torch._disable_dynamo
+    @torch_private.outside_dynamo
     def state_dict(self) -> dict[str, Any]:
-        for hook in self._optimizer_state_dict_pre_hooks.values():
-            hook(self)
-        saved = self._packed()
-        return checkpoint.through_hooks(self._optimizer_state_dict_post_hooks, self, saved)
+        self._refuse_inside_ema_weights(
+            "state_dict()", ", and save the average with ema_state_dict(model)"
+        )
+        accelerate.forward_settings(self._per_optimizer)  # Its `prepare` calls this.
+        return checkpoint.save_with_hooks(self, self._packed)
 
     def _clip_entry(self) -> dict[str, Any]:
         return {} if self._is_population else {CLIP_KEY: self.clip_grad_norm}
@@ -240,26 +310,19 @@ class FusedOptimizer(Optimizer):
             keys.setdefault(id(param), position)
         state = {keys[id(k)] if isinstance(k, Tensor) else k: v for k, v in self.state.items()}
         groups, skipped = [], self._engine.counters.counts(ModelRow.SKIPPED)
-        reshards = shards.is_called_by_dcp()
         for number, live in enumerate(self.param_groups):
+            # A flattened checkpoint is read back by the keys that the live groups have.
             live.update(self._clip_entry() | {SKIPPED_KEY: skipped[self._model_of(live)]})
-            if reshards and (self._weight_keys or live.get("ema_decay") is not None):
+            if self._weight_keys or live.get("ema_decay") is not None:
                 live[HOLDERS_KEY] = self._weight_holders(map(self.state.get, live["params"]))
-            groups.append(group := checkpoint.plain({**live, "params": []}))
-            if reshards and isinstance(dtype := live.get("state_dtype"), torch.dtype):
-                group["state_dtype"] = str(dtype).removeprefix("torch.")  # DCP can gather no dtype
-            if "rule" in live:
-                group |= checkpoint.stamp(self._named_rule(live))
-                group["rule"] = group_rules.saved_form(live["rule"])
+            groups.append(group := checkpoint.saved_group(live, self._named_rule(live)))
             rule = self.rule_of(live)
             for index, param in enumerate(live["params"]):
                 group["params"].append(key := keys[id(param)])
                 if entries := self.state.get(param):
                     label = label_in(live, number, index)
                     entries = checkpoint.completed(rule, param, live, entries, label)
-                    entries = checkpoint.with_saved_codes(entries, rule, reshards)
-                    if reshards and is_sharded(param):
-                        entries = checkpoint.with_gatherable_master(entries)
+                    entries = checkpoint.saved_entries(rule, self._aliases.of(entries))
                     if self._saves_plain_numbers:
                         entries = checkpoint.with_plain_numbers(entries, rule)
                     state[key] = rule.to_saved(entries, group) if rule.to_saved else entries
@@ -269,76 +332,74 @@ class FusedOptimizer(Optimizer):
         keys = {AVERAGE, *self._weight_keys}
         return sum(isinstance(each, Mapping) and not keys.isdisjoint(each) for each in states)
 
-    def _migrated(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """A checkpoint of format 1 as format 2 would hold it. The one given must not be changed.
+    # Loading
 
-        Its outline has been checked, and the keys that name its format need no update.
+    @torch_private.outside_dynamo
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies in a checkpoint of this class, or of the one it replaces, or raises unchanged.
+
+        State and options that are tensors are overwritten in place, so CUDA graphs follow a load.
+        The 8- and 16-bit options stay as they are, and state is converted to suit them.
         """
-        return state_dict
+        self._refuse_inside_ema_weights("load_state_dict()")
+        checkpoint.load_with_hooks(self, state_dict, self._load)
 
-    def _upgraded(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        checkpoint.check_outline(state_dict)
-        return self._migrated(state_dict) if checkpoint.is_format_1(state_dict) else state_dict
+    def _migrated(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint of format 1 as format 2 would hold it. The one given must not be changed."""
+        return state_dict
 
     def _pair_groups(self, saved_groups: Sequence[Group]) -> list[tuple[Group, Sequence[Any]]]:
         return checkpoint.pair_by_position(self.param_groups, saved_groups)
 
     def _load_entries(self, param: Tensor, group: Group, saved: Any, label: str) -> dict[str, Any]:
-        return checkpoint.loaded_entries(self.rule_of(group), param, group, saved, label)
+        """A parameter's state, checked and copied. This may be called twice, so it must be pure."""
+        slow = checkpoint.loaded_slow(param, group, saved, label) if self._lookahead else {}
+        return (
+            checkpoint.loaded_entries(self.rule_of(group), param, group, saved, label, slow) | slow
+        )
 
     def _loaded(self) -> None:
         """Called once the groups and the state have been replaced."""
 
-    @torch._disable_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies in a checkpoint of this class, or of the one it replaces, or raises unchanged.
-
-        The 8- and 16-bit options stay as they are, and state is converted to suit them.
-        """
-        self._refuse_inside_ema_weights("load_state_dict()")
-        given = state_dict.copy() if isinstance(state_dict, dict) else state_dict
-        given = checkpoint.through_hooks(self._optimizer_load_state_dict_pre_hooks, self, given)
-        # State that is made in inference mode could never be updated outside it.
-        with torch.inference_mode(False):
-            self._load(self._upgraded(given))
-        self._loaded()
-        for hook in self._optimizer_load_state_dict_post_hooks.values():
-            hook(self)
-
     def _load(self, saved: dict[str, Any]) -> None:
-        """Checks come after `__setstate__`, where a subclass upgrades its old checkpoints."""
+        checkpoint.check_layout(saved)
+        saved = self._migrated(saved) if checkpoint.is_format_1(saved) else saved
         pairs = self._pair_groups(saved["param_groups"])
         listed = {key for group in saved["param_groups"] for key in group["params"]}
         state = checkpoint.copied({k: v for k, v in saved["state"].items() if k not in listed})
-        groups = []
-        for live, (options, keys) in zip(self.param_groups, pairs, strict=True):
-            groups.append(self._staged_group(live, options))
+        groups, skipped = [], {}
+        for live, (saved_group, keys) in zip(self.param_groups, pairs, strict=True):
+            groups.append(self._staged_group(live, saved_group))
+            skipped[self._model_of(live)] = count = saved_group.get(SKIPPED_KEY, 0)
+            check_number(SKIPPED_KEY, count, COUNT_OR_ZERO)
             for param, key in zip(live["params"], keys, strict=True):
                 if key in saved["state"]:
                     state[param] = dict(saved["state"][key])
-        if shards.is_called_by_dcp():
-            checkpoint.check_holders(saved, self._weight_holders(state.values()))
+        checkpoint.check_holders(saved, self._weight_holders(state.values()))
+
         old_groups, old_state = [dict(group) for group in self.param_groups], dict(self.state)
-        try:
-            self._refill(groups, state)
-            self.__setstate__({"state": self.state, "param_groups": self.param_groups})
-            for number, (old, (options, _)) in enumerate(zip(old_groups, pairs, strict=True)):
-                self._conform_group(number, old, options)
-            skipped = {
-                self._model_of(g): s.get(SKIPPED_KEY, 0)
-                for g, (s, _) in zip(groups, pairs, strict=True)
-            }
-            for count in skipped.values():
-                check_number(SKIPPED_KEY, count, COUNT_OR_ZERO)
-            if self._clip_entry() and CLIP_KEY in pairs[0][0]:
-                self.clip_grad_norm = pairs[0][0][CLIP_KEY]
-        except BaseException:
-            self._refill(old_groups, old_state)
-            raise
-        self._engine.counters.restore(skipped)
-        if any(group.get("ema_decay") is not None for group in self.param_groups):
-            self._engine.forget_plan()  # it left out frozen tensors, which may now have an average
-        self._wrapper = _UNKNOWN
+        writes = in_place.Writes(self._aliases, self._engine.is_captured)
+        with deferred_signals():
+            try:
+                # The checks come after `__setstate__`, where a subclass upgrades its checkpoints.
+                self._refill(groups, state)
+                self.__setstate__({"state": self.state, "param_groups": self.param_groups})
+                for number, (old, (saved_group, _)) in enumerate(
+                    zip(old_groups, pairs, strict=True)
+                ):
+                    self._stage_group(number, old, saved_group, old_state, writes)
+                if self._clip_entry() and CLIP_KEY in pairs[0][0]:
+                    self.clip_grad_norm = pairs[0][0][CLIP_KEY]
+            except BaseException:
+                self._refill(old_groups, old_state)
+                raise
+            writes.commit()
+            self._engine.counters.restore(skipped)
+            frozen = [p for p in parameters_of(self.param_groups) if not p.requires_grad]
+            gained = (self.state.get(p, {}).keys() - old_state.get(p, {}).keys() for p in frozen)
+            if any(AVERAGE in keys for keys in gained):
+                self._engine.forget_plan()  # It left out the frozen tensors that had no average.
+            self._loaded()
 
     def _staged_group(self, live: Group, saved: Group) -> dict[str, Any]:
         """A group's rule is never loaded. Nor does Adam's checkpoint turn AdamW into Adam."""
@@ -348,38 +409,35 @@ class FusedOptimizer(Optimizer):
         return checkpoint.staged_group(live, {k: v for k, v in saved.items() if k != "rule"}, kept)
 
     def _refill(self, groups: Sequence[Group], state: dict[Tensor, Any]) -> None:
-        """In place, for schedulers and wrappers that hold the groups or the state."""
+        """This works in place, for schedulers and wrappers that hold the groups or the state."""
         for live, group in zip(self.param_groups, groups, strict=True):
             live.clear()
             live.update(group)
         self.state.clear()
         self.state.update(state)
 
-    def _conform_group(self, number: int, old: Group, saved: Group) -> None:
-        """Checks a group that has just been filled from `saved`, and copies its state."""
+    def _stage_group(
+        self, number: int, old: Group, saved: Group, old_state: State, writes: in_place.Writes
+    ) -> None:
+        """Checks a group that has just been filled from `saved`, and converts its state."""
         group = self.param_groups[number]
         loaded = set(group)
         group.update({key: value for key, value in old.items() if key not in loaded})
         rule = self.rule_of(group)
         checkpoint.check_rule(saved, self._named_rule(group))
-        usual = rule.options | (self.defaults if rule is self.rule else {})
-        self._check_group(checkpoint.with_usual_numbers(rule, checkpoint.plain(group), usual))
-        if isinstance(rate := old["lr"], Tensor):  # stays one, on its device, as graphs need
-            group["lr"] = torch.full_like(rate, float(group["lr"]))
+        group.update(options.respelled(rule, group))
+        self._check_group(group, ranges=False)
+        group.update({k: writes.option(old[k], group[k]) for k in rule.options if k in old})
+        found_keys: set[str] = set()
         for index, param in enumerate(group["params"]):
-            if (entries := self.state.get(param)) is not None:
-                label = label_in(group, number, index)
-                # Under another class's options, unknown state is that class's and no wrapper's.
-                if not loaded >= rule.saved_options:
-                    checkpoint.check_no_extras(rule, param, group, entries, label)
-                if old.get("ema_decay") is None:
-                    checkpoint.check_average(saved, entries, label)
-                self.state[param] = self._load_entries(param, group, entries, label)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """torch keeps only three attributes. This drops just hooks and a scheduler's wrapper."""
-        return {
-            key: value
-            for key, value in vars(self).items()
-            if key != "step" and not key.startswith("_optimizer_")
-        } | {"_shown": [False]}
+            label, entries = label_in(group, number, index), self.state.get(param, {})
+            found_keys.update(entries)
+            checkpoint.check_readable(rule, param, group, entries, label, loaded)
+            if old.get("ema_decay") is None:
+                checkpoint.check_average(saved, entries, label)
+            convert = partial(self._load_entries, param, group, entries, label)
+            live = old_state.get(param, {})
+            staged = writes.entries(rule, param, group, live, convert, entries)
+            if staged or entries:
+                self.state[param] = staged
+        checkpoint.check_writer(saved, found_keys, self._named_rule(group), old)

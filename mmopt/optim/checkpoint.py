@@ -3,34 +3,36 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map
 
+from .. import torch_private
 from ..plan import codes
 from ..plan.state import StateBuilder
 from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, MASTERS, SLOW, ranges_key
 from ..plan.tensors import is_sharded, local
 from ..rules.definition import Group, Rule
 from ..rules.stages import pull_back
-from . import options
+from . import group_rules, options
+from .coded_tensor import CodedTensor
 
 FORMAT_KEY, RULE_KEY = "mmopt_format", "mmopt_rule"
 """Kept in every group, because torch's tools drop what is stored anywhere else."""
 CLIP_KEY, SKIPPED_KEY = "mmopt_clip_grad_norm", "mmopt_skipped_steps"
 HOLDERS_KEY = "mmopt_weight_holders"
-"""Under torch.distributed.checkpoint: how many of a group's tensors have weights in their state."""
-FORMAT = 2
+"""How many of a group's tensors have weights in their state."""
+FORMAT = 3
+"""It differs from 2 only in that 8-bit state may have wider ranges, so 2 needs no migration."""
 
-_IDLE_KEYS = (*MASTER_KEYS, AVERAGE, AVERAGE_WEIGHT)
+IDLE_KEYS = (*MASTER_KEYS, AVERAGE, AVERAGE_WEIGHT)
 """What a tensor may have before its first gradient."""
 _SAME_STATE = {"adamw": "adam"}
-_POPULATION_KEYS = ("slow_param", "grad_sum")
+_POPULATION_KEYS = (SLOW, "grad_sum")
 """Carrying these along unused would drop slow weights or gradients in silence."""
+_BITSANDBYTES_KEYS = {"__bnb_optimizer_quant_state__", "state1"}
 _LARGEST_LOST = 2**-12.5
 """The largest number whose square is 0 in float16."""
 
@@ -43,15 +45,30 @@ def damaged(problem: str) -> ValueError:
     return ValueError(f"cannot load this checkpoint: {problem}")
 
 
-def through_hooks(hooks: Mapping[int, Callable[..., Any]], optimizer: Optimizer, saved: Any) -> Any:
-    """Runs torch's hooks that may replace a checkpoint."""
-    for hook in hooks.values():
+def save_with_hooks(optimizer: Optimizer, pack: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    before, after = torch_private.checkpoint_hooks(optimizer, "state_dict")
+    for hook in before:
+        hook(optimizer)
+    return _through_hooks(after, optimizer, pack())
+
+
+def load_with_hooks(optimizer: Optimizer, saved: Any, load: Callable[[Any], None]) -> None:
+    before, after = torch_private.checkpoint_hooks(optimizer, "load_state_dict")
+    saved = _through_hooks(before, optimizer, saved.copy() if isinstance(saved, dict) else saved)
+    with torch.inference_mode(False):  # State made in that mode could never be updated outside it.
+        load(saved)
+    for hook in after:
+        hook(optimizer)
+
+
+def _through_hooks(hooks: Iterable[Callable[..., Any]], optimizer: Optimizer, saved: Any) -> Any:
+    for hook in hooks:
         if (replaced := hook(optimizer, saved)) is not None:
             saved = replaced
     return saved
 
 
-def check_outline(saved: Any, state_key: str = "state") -> None:
+def check_layout(saved: Any, state_key: str = "state") -> None:
     """Checks all that can be checked without looking at a parameter."""
     if not isinstance(saved, Mapping):
         raise damaged(f"it is a {type(saved).__name__}; pass what state_dict() returned")
@@ -91,6 +108,28 @@ def check_rule(group: Group, rule: Rule) -> None:
         raise damaged(f"one of its groups lacks {sorted(lost)}")
 
 
+def check_writer(saved: Group, state_keys: set[str], rule: Rule, live: Group) -> None:
+    """Another library's checkpoint names no rule, and two rules may keep state under the same keys.
+
+    So this refuses a group whose options are more like another class's than like this one's.
+    """
+    rules = {kind.rule.name: kind.rule for kind in group_rules.BUILT_IN.values()}
+    if RULE_KEY in saved or rule.name not in rules:
+        return
+    family = _SAME_STATE.get(rule.name, rule.name)
+    own = [each for name, each in rules.items() if _SAME_STATE.get(name, name) == family]
+    # A key that the user has put in the live group says nothing of the writer.
+    keys = saved.keys() - set(live).difference(*(each.options for each in own))
+
+    def likeness(other: Rule) -> tuple[int, bool]:
+        always_kept = {slot.key for slot in other.state if slot.when is None}
+        is_whole = other.saved_options <= keys and {*always_kept, COUNT} == state_keys
+        return len(keys & other.saved_options), is_whole
+
+    if likeness(best := max(rules.values(), key=likeness)) > max(map(likeness, own)):
+        raise damaged(f"it has the options of {best.name}, and this optimizer runs {rule.name}")
+
+
 def pair_by_position(
     groups: Sequence[Group], saved_groups: Sequence[Group]
 ) -> list[tuple[Group, Sequence[Any]]]:
@@ -115,13 +154,24 @@ def plain(value: Any) -> Any:
 
 def copied(value: Any, device: torch.device | None = None) -> Any:
     """A deep copy, but for the keys of dicts, which may be parameters."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device or value.device, copy=True)
+    if type(value) in (tuple, list):
+        return type(value)(copied(item, device) for item in value)
+    if type(value) is dict:
+        return {key: copied(item, device) for key, item in value.items()}
+    return copy.deepcopy(value)
 
-    def copy_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.detach().to(device or leaf.device, copy=True)
-        return copy.deepcopy(leaf)
 
-    return tree_map(copy_leaf, value)
+def saved_group(live: Group, rule: Rule) -> dict[str, Any]:
+    """A copy of its options, with no parameters yet."""
+    group = plain({**live, "params": []}) | stamp(rule)
+    group |= copied({key: group[key] for key in rule.options if key in group})
+    if isinstance(dtype := group.get("state_dtype"), torch.dtype):
+        group["state_dtype"] = str(dtype).removeprefix("torch.")  # No collective sends a dtype.
+    if isinstance(named := group.get("rule"), type):
+        group["rule"] = named.__name__  # `weights_only=True` loads no class.
+    return group
 
 
 def staged_group(live: Group, saved: Group, kept: Iterable[str]) -> dict[str, Any]:
@@ -135,42 +185,29 @@ def staged_group(live: Group, saved: Group, kept: Iterable[str]) -> dict[str, An
     return {**copied({key: value for key, value in saved.items() if key not in own}), **own}
 
 
-def _is_number(value: Any) -> bool:
-    is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
-    return is_number and bool(value == value)
-
-
-def with_usual_numbers(rule: Rule, group: Group, usual: Group) -> dict[str, Any]:
-    """The group with `usual` values for its well-formed numbers, so that checks skip their range.
-
-    A scheduler may leave an option outside the range that a constructor takes, as OneCycleLR does
-    with the rate after its last step. Steps accept that, so loading has to.
-    """
-
-    def is_well_formed(value: Any, default: Any) -> bool:
-        if isinstance(default, tuple | list):
-            fits = isinstance(value, tuple | list) and len(value) == len(default)
-            return fits and all(map(is_well_formed, value, default))
-        return not isinstance(default, str) and (_is_number(value) or value is default is None)
-
-    replaced = (key for key, default in rule.options.items() if is_well_formed(group[key], default))
-    return {**group, **{key: usual[key] for key in replaced}}
-
-
 def _known_keys(rule: Rule, param: Tensor, group: Group) -> set[str]:
     declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
     keys = [slot.key for slot in declared]
-    return {COUNT, *_IDLE_KEYS, *keys, *map(ranges_key, keys)}
+    return {COUNT, *IDLE_KEYS, *keys, *map(ranges_key, keys)}
 
 
 def _not_kept(rule: Rule, label: str, keys: list[Any]) -> ValueError:
     return damaged(f"the state of {label} has {keys}, which {rule.name} does not keep")
 
 
-def check_no_extras(rule: Rule, param: Tensor, group: Group, saved: Group, label: str) -> None:
-    known = _known_keys(rule, param, group)
-    if extras := [key for key in saved if key not in known]:
-        raise _not_kept(rule, label, extras)
+def check_readable(
+    rule: Rule, param: Tensor, group: Group, saved: Group, label: str, saved_options: set[str]
+) -> None:
+    if not _BITSANDBYTES_KEYS.isdisjoint(saved):
+        raise damaged(
+            "bitsandbytes wrote it, and mmopt cannot read that state: load only the model's "
+            "weights, and start the optimizer afresh"
+        )
+    # Under another class's options, unknown state is that class's and no wrapper's.
+    if not saved_options >= rule.saved_options:
+        known = _known_keys(rule, param, group) | {SLOW}
+        if extras := [key for key in saved if key not in known]:
+            raise _not_kept(rule, label, extras)
 
 
 def check_average(saved_group: Group, saved: Group, label: str) -> None:
@@ -183,8 +220,12 @@ def check_average(saved_group: Group, saved: Group, label: str) -> None:
 
 
 def check_holders(saved: Mapping[str, Any], found: int) -> None:
-    """torch.distributed.checkpoint leaves out the state of tensors that are frozen as it loads."""
-    if (lost := sum(group.get(HOLDERS_KEY, 0) for group in saved["param_groups"]) - found) > 0:
+    """torch.distributed.checkpoint leaves out the state of tensors that are frozen as it loads.
+
+    Its checkpoints list parameters by name, where an optimizer's own list them by number.
+    """
+    groups = [g for g in saved["param_groups"] if any(isinstance(k, str) for k in g["params"])]
+    if (lost := sum(group.get(HOLDERS_KEY, 0) for group in groups) - found) > 0:
         raise damaged(
             f"torch.distributed.checkpoint left out the averaged weights of {lost} tensors that "
             "once trained and are frozen now: load with those trainable, and freeze them afterwards"
@@ -200,17 +241,19 @@ def loaded_entries(
     """
     if saved and rule.from_saved:
         saved = rule.from_saved(dict(saved), group)
-    saved, known = (
-        {k: v for k, v in saved.items() if k not in others},
-        _known_keys(rule, param, group),
-    )
+    known = _known_keys(rule, param, group)
+    saved = {
+        key: value.stored() if isinstance(value, CodedTensor) else value
+        for key, value in saved.items()
+        if key not in others
+    }
     extras = {key: value for key, value in saved.items() if key not in known}
     if "model_name" in group and (unused := [key for key in _POPULATION_KEYS if key in extras]):
         raise _not_kept(rule, label, unused)
     entries = {key: value for key, value in saved.items() if key in known and value is not None}
     builder = StateBuilder(rule, param, group, entries, label, loading=True)
     if entries:
-        builder.started |= any(key not in _IDLE_KEYS for key in entries)
+        builder.started |= any(key not in IDLE_KEYS for key in entries)
         builder.build() if builder.started else builder.build_idle()
         _check_float16(rule, param, group, entries, label)
     built = {key: _unshared(value, entries.get(key)) for key, value in builder.entries.items()}
@@ -232,7 +275,8 @@ def _check_float16(rule: Rule, param: Tensor, group: Group, entries: Group, labe
     found = ((slot, local(entries.get(slot.key))) for slot in slots if slot.start != "param")
     halves = {slot: value for slot, value in found if getattr(value, "dtype", None) == torch.half}
     averages = [value for slot, value in halves.items() if not slot.positive]
-    harmless = 10 * float(group["eps"]) if _is_number(group.get("eps")) else 0
+    eps = group.get("eps")
+    harmless = 0 if eps is None or isinstance(eps, Sequence) else 10 * float(eps)
     for slot, value in halves.items():
         lost = value.isinf()
         if slot.positive:
@@ -268,27 +312,18 @@ def completed(
     return builder.build() if builder.started else builder.build_idle()
 
 
-def with_saved_codes(entries: dict[str, Any], rule: Rule, reshards: bool) -> dict[str, Any]:
-    """Each 8-bit slot as a dict under its own key. A class that does not know the format fails on
-    that, where it would take bare codes for values, and a missing key for a fresh start.
-
-    Blocks follow one tensor's memory. Where the reader's may differ, the values are saved instead.
-    """
-    coded = [slot for slot in rule.slots if ranges_key(slot.key) in entries]
-    saved = dict(entries) if coded else entries
-    for slot in coded:
-        stored, ranges = saved[slot.key], saved.pop(ranges_key(slot.key))
-        if reshards or is_sharded(stored) or not stored.is_contiguous():
-            saved[slot.key] = codes.decoded(stored, ranges, slot.positive)
-        else:
-            saved[slot.key] = {codes.CODES: stored, codes.RANGES: ranges}
-    return saved
-
-
-def with_gatherable_master(entries: dict[str, Any]) -> dict[str, Any]:
-    """Neither gloo nor NCCL sends int16."""
-    key, _ = MASTERS[torch.bfloat16]
-    return entries | {key: entries[key].int()} if key in entries else entries
+def saved_entries(rule: Rule, entries: dict[str, Any]) -> dict[str, Any]:
+    """Changes `entries` to hold only tensors that any reader can use, gather and reshard."""
+    for slot in rule.slots:
+        if (ranges := entries.pop(ranges_key(slot.key), None)) is not None:
+            parts = entries[slot.key], ranges, slot.positive
+            # Blocks follow one tensor's memory, so codes serve only a reader with the same.
+            is_portable = not is_sharded(parts[0]) and parts[0].is_contiguous()
+            entries[slot.key] = CodedTensor(parts) if is_portable else codes.decoded(*parts)
+    low_bits, _ = MASTERS[torch.bfloat16]
+    if is_sharded(entries.get(low_bits)):
+        entries[low_bits] = entries[low_bits].int()  # Neither gloo nor NCCL sends int16.
+    return entries
 
 
 def with_plain_numbers(entries: Mapping[str, Any], rule: Rule) -> dict[str, Any]:

@@ -52,11 +52,6 @@ def canonical(named: Any) -> Any:
     return next((name for name, known in BUILT_IN.items() if known is kind), kind)
 
 
-def saved_form(named: Any) -> Any:
-    """`weights_only=True` loads no class."""
-    return named.__name__ if isinstance(named, type) else named
-
-
 def filled(group: Group, host: Kind, defaults: Group, given: Collection[str]) -> dict[str, Any]:
     """The group with all its options. `given` are the `defaults` that the user chose."""
     if group.get("rule") is None:

@@ -33,8 +33,8 @@ def _heads(model: nn.Module) -> list[nn.Module | None]:
     """If the output layer lies in a `Stack`, every member has one."""
     head = _head(model)
     # The package is imported only when it is first used, and until then there is no stack.
-    stack_type = getattr(sys.modules.get("mmopt.stack.module"), "Stack", None)
-    for module in model.modules() if stack_type else ():
+    stack_type = getattr(sys.modules.get("mmopt.stack.module"), "Stack", ())
+    for module in model.modules():
         if isinstance(module, stack_type) and head in module.modules():
             return [found for member in module.children() for found in _heads(member)]
     return [head]

@@ -1,6 +1,7 @@
 """Checks options against the ranges, choices and conflicts that their rule declares."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
@@ -25,10 +26,15 @@ from ..rules.ranges import LIMIT as LIMIT
 
 PER_OPTIMIZER = {"clip_grad_norm": None, "backend": "auto"}
 """The keywords that every class has and no group does, with their defaults."""
+_NONE_MEANS_0 = {"ademamix": ("alpha_warmup", "beta3_warmup")}
+"""By rule: options that the class being replaced turns off with None."""
+_PLAIN_TYPES = {float, int, bool, str, type(None)}
 
 
 def plain(value: Any) -> Any:
     """NumPy's values and other sequences as Python's own, which `weights_only=True` can load."""
+    if type(value) in _PLAIN_TYPES:
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
         return tuple(value) if isinstance(value, list) else value
@@ -37,13 +43,39 @@ def plain(value: Any) -> Any:
     return value
 
 
+def respelled(rule: Rule, group: Group) -> dict[str, Any]:
+    return {key: 0 for key in _NONE_MEANS_0.get(rule.name, ()) if group.get(key, 0) is None}
+
+
 def plain_options(rule: Rule, group: Group) -> dict[str, Any]:
     """Those of the group's keys that mmopt reads, each in its plain form."""
     options = {key: plain(group[key]) for key in (*rule.options, *STORAGE_DEFAULTS) if key in group}
     for key, value in options.items():
         if isinstance(value, Tensor) and value.ndim and isinstance(rule.options.get(key), tuple):
             options[key] = tuple(value)
-    return options
+    return options | respelled(rule, group)
+
+
+def read_params(group: Group) -> dict[str, list[Any]]:
+    """The group's "params" as a list of tensors, and its "param_names" if they came with names."""
+    given = group["params"]
+    if isinstance(given, set):
+        raise TypeError("a set's order changes between runs: give the parameters as a list")
+    found = {"params": [given] if isinstance(given, Tensor) else list(given)}
+    if pairs := [item for item in found["params"] if isinstance(item, tuple)]:
+        if len(pairs) < len(found["params"]):
+            raise ValueError("all parameters should be with/without names, and some have none")
+        found = {"params": [p[1] for p in pairs], "param_names": [p[0] for p in pairs]}
+    for param in found["params"]:
+        if not isinstance(param, Tensor):
+            raise TypeError(f"optimizer can only optimize Tensors, not a {type(param).__name__}")
+        if not (param.is_leaf or param.retains_grad or group.get("differentiable")):
+            raise ValueError("can't optimize a non-leaf Tensor")
+    if len(set(map(id, found["params"]))) < len(found["params"]):
+        warnings.warn(
+            "optimizer contains a parameter group with duplicate parameters", stacklevel=3
+        )
+    return found
 
 
 def check_number(name: str, value: Any, bounds: Range) -> None:
@@ -68,14 +100,24 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}")
 
 
-def _check_option(name: str, value: Any, default: Any, bounds: Range, most: UpTo | None) -> None:
-    """The default tells the option's kind."""
-    if isinstance(default, bool):
-        check_flag(name, value)
-    elif isinstance(default, str):
-        if not isinstance(value, str):
-            raise TypeError(f"{name} must be a string, not {value!r}")
-    elif isinstance(default, tuple | list):
+def check_switches(rule: Rule, group: Group) -> None:
+    """Checks the options that are no numbers. Each option's default tells its kind."""
+    if lost := rule.saved_options - group.keys():
+        raise ValueError(f"a parameter group has lost its options {sorted(lost)}: put them back")
+    for name, default in (rule.options | STORAGE_DEFAULTS).items():
+        if isinstance(default, bool):
+            check_flag(name, plain(group.get(name, default)))
+    for option in rule.parameters if rule.choices else ():
+        name = option.name
+        if get_origin(option.annotation) is Literal:
+            check_choice(name, group[name], get_args(option.annotation))
+        elif name in rule.choices and not isinstance(group[name], str):
+            raise TypeError(f"{name} must be a string, not {group[name]!r}")
+    state_dtype_of(rule, group)
+
+
+def _check_numbers(name: str, value: Any, default: Any, bounds: Range, most: UpTo | None) -> None:
+    if isinstance(default, tuple | list):
         lengths = range(1, most.items + 1) if most else [len(default)]
         if not isinstance(value, tuple | list) or len(value) not in lengths:
             wanted = f"1 to {most.items}" if most else len(default)
@@ -87,23 +129,17 @@ def _check_option(name: str, value: Any, default: Any, bounds: Range, most: UpTo
         check_number(name, value, bounds)
 
 
-def check_group(rule: Rule, group: Group, more: Mapping[str, Any] = {}) -> None:
-    """`more` maps further options to their defaults: flags, or numbers that are not negative."""
-    group = {**group, **plain_options(rule, group)}
-    for option in rule.parameters:
-        name = option.name
-        if get_origin(option.annotation) is Literal:
-            check_choice(name, group[name], get_args(option.annotation))
-        else:
+def check_group(rule: Rule, group: Group, ranges: bool = True) -> None:
+    """Without `ranges` any number passes. A run may leave an option outside the range that a
+    constructor takes, as OneCycleLR does with the rate after its last step, and must still resume.
+    """
+    check_switches(rule, given := plain_options(rule, group))
+    for name, default in rule.options.items():
+        if not (isinstance(default, bool) or name in rule.choices):
             bounds = rule.annotation(name, Range) or (NOT_NEGATIVE if name == "lr" else ANY)
-            _check_option(name, group[name], option.default, bounds, rule.annotation(name, UpTo))
-    for name, default in {**STORAGE_DEFAULTS, **more}.items():
-        if name == "state_dtype":
-            state_dtype_of(rule, group)
-        elif name == "ema_decay":
-            _check_option(name, group[name], default, DECAY, None)
-        else:
-            _check_option(name, group[name], default, NOT_NEGATIVE, None)
+            most = rule.annotation(name, UpTo)
+            _check_numbers(name, given[name], default, bounds if ranges else ANY, most)
+    _check_numbers("ema_decay", given.get("ema_decay"), None, DECAY if ranges else ANY, None)
 
 
 def check_shapes(rule: Rule, group: Group) -> None:
@@ -114,16 +150,18 @@ def check_shapes(rule: Rule, group: Group) -> None:
             matrix_shape(tuple(param.shape), group, repr(names[index]) if names else "a parameter")
 
 
-def check_new_group(rule: Rule, group: Group, settings: Mapping[str, Any]) -> None:
-    """What only a new group is refused, since a run may come to it and must then still resume.
-
-    `settings` are the optimizer's own. A group may repeat one, as ZeroRedundancyOptimizer's do.
-    """
+def check_conflicts(rule: Rule, group: Group) -> None:
+    """Only a new group is refused these, since a run may come to one and must then still resume."""
     for message, conflicts in rule.refuses.items():
         if conflicts({**group, **plain_options(rule, group)}):
             raise ValueError(message)
-    for name, value in settings.items():
-        if name not in rule.options and group.get(name, value) != value:
+
+
+def check_settings(optimizer: Any, group: Group, names: Iterable[str]) -> None:
+    """A group may repeat a setting of its optimizer, as ZeroRedundancyOptimizer's do."""
+    for name in names:
+        is_set = name in group and name not in optimizer.rule_of(group).options
+        if is_set and group[name] != getattr(optimizer, name):
             raise ValueError(
                 f"{name} holds for a whole optimizer, so a parameter group cannot set it: "
                 "pass it to the constructor"

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..engine.signals import deferred_signals
 from ..plan.state import join_master
-from ..plan.storage import COUNT, MASTER_KEYS
+from ..plan.storage import COUNT, MASTER_KEYS, STORAGE_DEFAULTS
 from ..plan.tensors import NARROW, local, parameters_of, working_dtype
 from ..rules.definition import Group
 from .average import write_weights
 from .bases import CountsPerGroup
-from .shards import is_called_by_dcp
 
 _SET_ASIDE = "train_param"
 """In eval mode, a 16-bit parameter's own bits: the way there and back would round it twice."""
@@ -46,6 +46,8 @@ def _trained(param: Tensor, entries: dict[str, Any], beta: float) -> Tensor:
 
 class ScheduleFreeBase(CountsPerGroup):
     accepts: ClassVar[Mapping[str, Any]] = {"foreach": True}
+    # Its steps shrink as a run goes on, until rounding to 16 bits would outweigh them.
+    storage_defaults: ClassVar[Mapping[str, Any]] = {**STORAGE_DEFAULTS, "master_weights": True}
     needs_own_methods = "train() and eval()"
     _weight_keys = ("z",)
     _per_group: ClassVar[Mapping[str, str]] = {
@@ -58,7 +60,7 @@ class ScheduleFreeBase(CountsPerGroup):
     def bind(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
         bound = super().bind(*args, **kwargs)
         if bound["master_weights"] and bound["state_dtype"] is None:
-            bound["state_dtype"] = torch.float32  # z is a weight too
+            bound["state_dtype"] = torch.float32  # z is a weight too.
         return bound
 
     def _switch(self, train_mode: bool, moved: Callable[[Tensor, Any, float], Tensor]) -> None:
@@ -74,9 +76,10 @@ class ScheduleFreeBase(CountsPerGroup):
         }
         if betas:
             self._refuse_partial_weights()
+        with deferred_signals():  # The mode has to change along with all the weights.
             write_weights(list(betas), (moved(p, self.state[p], beta) for p, beta in betas.items()))
-        for group in groups:
-            group["train_mode"] = train_mode
+            for group in groups:
+                group["train_mode"] = train_mode
 
     def eval(self) -> None:
         """Puts the averaged weights in the model, to evaluate or save it."""
@@ -88,11 +91,11 @@ class ScheduleFreeBase(CountsPerGroup):
 
     def _packed(self) -> dict[str, Any]:
         saved = super()._packed()
-        if is_called_by_dcp():  # it loads only the entries that it finds here, in either mode
-            state, keys = saved["state"], parameters_of(saved["param_groups"])
-            for param, key in zip(parameters_of(self.param_groups), keys, strict=True):
-                if param.dtype in NARROW and "z" in state.get(key, ()):
-                    state[key] = {_SET_ASIDE: param.detach().clone()} | state[key]
+        state, keys = saved["state"], parameters_of(saved["param_groups"])
+        for param, key in zip(parameters_of(self.param_groups), keys, strict=True):
+            # torch.distributed.checkpoint loads only the entries that it finds here.
+            if param.dtype in NARROW and "z" in state.get(key, ()) and _SET_ASIDE not in state[key]:
+                state[key][_SET_ASIDE] = param.detach().clone()
         return saved
 
     def _load_entries(self, param: Tensor, group: Group, saved: Any, label: str) -> dict[str, Any]:

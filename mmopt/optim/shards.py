@@ -1,17 +1,19 @@
-"""Refuses a norm or a sum where a wrapper shows the optimizer only part of the model.
+"""Completes or refuses a norm or a sum where a wrapper shows the optimizer only part of the model.
 
-A DTensor says how it is sharded, so its sums are completed. These wrappers hand over plain tensors,
-and are known by the marks that they leave or by their place in the call stack.
+A DTensor says how it is sharded, so the engine completes its sums. These wrappers hand over plain
+tensors, and are known by the marks that they leave, or as the callers of the first step.
 """
 
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import torch_private
 from ..plan.tensors import Groups, parameters_of
 from ..rules.definition import Group, Rule
 from ..rules.trace import trace
@@ -20,9 +22,13 @@ from ..rules.trace import trace
 class Wrapper(NamedTuple):
     name: str
     how_to_clip: str
+    norm_group: Any = None
+    """The ranks that hold the other tensors, if each tensor lies whole on one of them."""
 
 
-_ZERO = Wrapper("ZeroRedundancyOptimizer", "call clip_grad_norm_ on all parameters before step()")
+UNKNOWN = Wrapper("", "")
+"""The next step has still to look."""
+_ZERO = Wrapper("ZeroRedundancyOptimizer", "give clip_grad_norm to an mmopt optimizer")
 _FSDP1 = Wrapper("FSDP1", "call the FSDP module's own clip_grad_norm_, or use fully_shard")
 _DEEPSPEED = Wrapper("DeepSpeed's ZeRO", "set gradient_clipping in DeepSpeed's configuration")
 
@@ -31,30 +37,26 @@ def _has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def is_called_by_dcp() -> bool:
-    """Whether torch.distributed.checkpoint is the caller. Its calls look like any others."""
-    return is_called_from("torch.distributed.checkpoint")
-
-
-def is_called_from(package: str) -> bool:
-    return package in sys.modules and any(
-        frame.f_globals.get("__name__", "").startswith(package)
-        for frame, _ in traceback.walk_stack(None)
-    )
+def _caller_in(package: str) -> FrameType | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    found = (frame for frame in frames if frame.f_globals.get("__name__", "").startswith(package))
+    return next(found, None) if package in sys.modules else None
 
 
 def _holds_shards(params: Iterable[Tensor]) -> bool:
-    return _has_peers() and any(getattr(param, "_fsdp_flattened", False) for param in params)
+    return _has_peers() and any(map(torch_private.is_fsdp1_shard, params))
 
 
 def find_wrapper(groups: Groups) -> Wrapper | None:
-    """The wrapper that hides part of the model, if any. To be called from within a step."""
-    if is_called_from("deepspeed.runtime.zero"):
+    """The wrapper that hides part of the model, if any. Only a step can find ZeRO's."""
+    if _caller_in("deepspeed.runtime.zero"):
         return _DEEPSPEED
+    if not _has_peers():
+        return None
     if _holds_shards(parameters_of(groups)):
         return _FSDP1
-    if _has_peers() and is_called_from("torch.distributed.optim.zero_redundancy_optimizer"):
-        return _ZERO
+    if frame := _caller_in("torch.distributed.optim.zero_redundancy_optimizer"):
+        return _ZERO._replace(norm_group=getattr(frame.f_locals.get("self"), "process_group", None))
     return None
 
 
@@ -80,10 +82,9 @@ def check_rules(groups: Groups, rule_of: Callable[[Group], Rule], wrapper: Wrapp
                 f"{rule.name} looks at all the gradients, and under {wrapper.name} it sees only "
                 "part of them: use DDP, or another rule"
             )
-        # FSDP1 joins tensors into flat ones even on a single rank.
-        is_flat = any(getattr(param, "_is_flat_param", False) for param in params)
-        if (rule.whole or rule.applied_by or program.sums) and (
-            wrapper is _DEEPSPEED or is_flat or _holds_shards(params)
+        needs_whole_tensors = rule.whole or rule.applied_by or program.sums
+        if needs_whole_tensors and (
+            wrapper in (_DEEPSPEED, _FSDP1) or any(map(torch_private.is_fsdp1_flat, params))
         ):
             remedy = "DDP" if rule.whole else "fully_shard or DDP"
             raise RuntimeError(

@@ -4,15 +4,19 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from ..engine import Action, StepConfig, StepInputs
+from ..engine.config import Schedule
 from ..plan.storage import STORAGE_DEFAULTS
 from ..rules.definition import Rule
 from ..rules.trace import trace
-from . import average, shards
+from . import average
 from .base import FusedOptimizer
 from .options import PER_OPTIMIZER, plain_options
+
+_SLOW_STEP = Schedule(slow_every=1)
 
 
 class RuleOptimizer(FusedOptimizer):
@@ -67,6 +71,15 @@ class RuleOptimizer(FusedOptimizer):
             cls.__init__ = __init__  # type: ignore[method-assign]
 
     @classmethod
+    def __subclasses__(cls) -> list[Any]:
+        """LightningCLI looks a short name such as AdamW up among these, and refuses one that two
+        classes have. So the names of torch.optim are left to torch."""
+        found: list[Any] = []
+        for kind in type.__subclasses__(cls):
+            found += kind.__subclasses__() if hasattr(torch.optim, kind.__name__) else [kind]
+        return found
+
+    @classmethod
     def bind(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The constructor's arguments by name, with defaults filled in."""
         try:
@@ -110,9 +123,10 @@ class RuleOptimizer(FusedOptimizer):
         return self._engine.counters.norms()[0]
 
     def _update(self) -> None:
-        request = StepConfig(Action.UPDATE, (self._max_norm,), *self._scaling(), self._averages)
-        had_state = bool(self.state)
-        self._engine.step(StepInputs.of(self.param_groups, self.state, self._structure), request)
-        # DCP has the state made by a step at a rate of 0, which is no part of the training.
-        if not had_state and self.state and shards.is_called_by_dcp():
+        config = StepConfig(Action.UPDATE, (self._shared.max_norm,), *self._scaling())
+        if self._lookahead and self._lookahead[0]:
+            config = config._replace(update=1, schedule=_SLOW_STEP)
+        only_makes_state = not self.state and self._only_makes_state()
+        self._engine.step(StepInputs.of(self.param_groups, self.state, self._structure), config)
+        if only_makes_state:
             average.start_afresh(self.state)

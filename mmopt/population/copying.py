@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..optim.checkpoint import copied
+from ..optim.in_place import Aliases
 from ..plan.state import StateBuilder
 from ..plan.storage import SLOW
 from ..plan.tensors import Groups, State, placement
@@ -106,7 +107,8 @@ class ModelCopy:
         self._entries.append((param, new))
 
     @torch.no_grad()
-    def run(self) -> None:
+    def run(self, aliases: Aliases) -> None:
+        aliases.move_away(tensor for tensor, _ in self._writes)
         for tensor, value in self._writes:
             tensor.copy_(value)
         for param, entries in self._entries:

@@ -9,13 +9,10 @@ from torch import Tensor, nn
 
 from ..engine import StepInputs, Structure
 from ..engine.choice import check_backend
-from ..optim import checkpoint as base_checkpoint
 from ..optim.base import FusedOptimizer
 from ..optim.options import NOT_NEGATIVE, check_flag, check_number, check_shapes
-from ..optim.shards import is_called_by_dcp
 from ..optim.single import RuleOptimizer
 from ..plan.layout import ModelRow
-from ..plan.storage import SLOW
 from ..plan.tensors import Groups, parameters_of
 from ..rules.definition import Group
 from ..rules.trace import Option
@@ -147,7 +144,7 @@ class MultiModelOptimizer(FusedOptimizer):
         process_group: Any = None,
         **rule_options: Any,
     ) -> None:
-        self.process_group, self.backend = process_group, backend
+        self.process_group, self._backend = process_group, backend
         keys = ("lr", "betas", "eps", "weight_decay", "amsgrad")
         usual = zip(keys, (lr, betas, eps, weight_decay, amsgrad), strict=True)
         rule_options |= {key: value for key, value in usual if value is not _UNSET}
@@ -263,8 +260,8 @@ class MultiModelOptimizer(FusedOptimizer):
         if value != self.sync_every_step:
             self.sync_frequency = _SYNC_FREQUENCY if value else None
 
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
+    def _check_group(self, group: Group, ranges: bool = True) -> None:
+        super()._check_group(group, ranges)
         check_number("lr_factor", group.get("lr_factor", 1), NOT_NEGATIVE)
         check_flag("share", group.get("share", True))
 
@@ -300,6 +297,7 @@ class MultiModelOptimizer(FusedOptimizer):
         return group["model_name"] or COMMON
 
     def _structure(self) -> Structure:
+        self._check_groups()
         groups = self.param_groups
         names = (f"{g['model_name']}.{name}" for g in groups for name in g["param_names"])
         return Structure(
@@ -325,8 +323,7 @@ class MultiModelOptimizer(FusedOptimizer):
         with self._engine.lock:  # Otherwise two threads could take one update's number.
             slow_every = self._lookahead[0] if self._lookahead else 0
             config, inputs = updater.next_config(grad_scale, found_inf, slow_every), self._inputs()
-            config = config._replace(averages=self._averages)
-            if not self.state and is_called_by_dcp():
+            if not self.state and self._only_makes_state():
                 updater.make_state(inputs, config, self.rule_of)
             elif updater.accumulates:
                 self._refuse_no_sync(self._members.models, inputs.params, self.process_group)
@@ -432,10 +429,7 @@ class MultiModelOptimizer(FusedOptimizer):
             copy = ModelCopy(models, self.param_groups, self.state, self.rule_of)
             if copy.moves_state:
                 self._refuse_while_captured("copy_model() between models with unlike state")
-            copy.run()
-            if (slow := getattr(self, "_slow_state", None)) is not None:
-                pairs = zip(*(named_parameters(*pair) for pair in models.items()), strict=True)
-                slow.update({b: base_checkpoint.copied(slow[a]) for (_, a), (_, b) in pairs})
+            copy.run(self._aliases)
 
     def remove_model(self, name: str, *, schedulers: Any = None) -> None:
         """Frees the model's state, and takes it out of every bucket and report.
@@ -580,10 +574,8 @@ class MultiModelOptimizer(FusedOptimizer):
         return pairs
 
     def _load_entries(self, param: Tensor, group: Group, saved: Any, label: str) -> dict[str, Any]:
-        others = (*accumulation.KEYS, *([SLOW] if self._lookahead else []))
-        rule = self.rule_of(group)
-        entries = base_checkpoint.loaded_entries(rule, param, group, saved, label, others)
-        entries |= base_checkpoint.loaded_slow(param, group, saved, label)
+        others = {key: value for key, value in saved.items() if key not in accumulation.KEYS}
+        entries = super()._load_entries(param, group, others, label)
         return entries | accumulation.loaded_entries(param, saved, label)
 
     def _loaded(self) -> None:

@@ -14,7 +14,14 @@ _RATE_LISTS = ("base_lrs", "max_lrs", "base_values")
 _OTHER_LISTS = ("min_lrs", "lr_lambdas", "base_momentums", "max_momentums")
 # What schedulers and Lookahead keep in the groups.
 _RATE_KEYS = ("max_lr", "min_lr")
-_OTHER_KEYS = ("max_momentum", "base_momentum", "swa_lr", "counter", "lookahead_steps")
+_OTHER_KEYS = (
+    "max_momentum",
+    "base_momentum",
+    "swa_lr",
+    "counter",
+    "lookahead_steps",
+    "mmopt_lookahead_k",
+)
 
 
 class Source(NamedTuple):

@@ -93,7 +93,7 @@ class _Tracer:
             most = rule.annotation(key, UpTo)
             items, missing = (most.items, ABSENT) if most else (len(default), None)
             return tuple(self.read(Option(key, i, missing=missing)) for i in range(items))
-        return self.read(Option(key))
+        return self.read(Option(key, missing=None if key in rule.saved_options else default))
 
     def leaves(self, plain: dict[str, Any]) -> dict[tuple[str, float], float]:
         """The values of the leaves that stand for these options."""

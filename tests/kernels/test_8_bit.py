@@ -443,7 +443,8 @@ def test_the_layout_and_the_state_type_may_change_in_mid_run(target):
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9})])
 def test_torch_fails_on_the_codes(name, options, path):
     params = make_params(SHAPES[:1])
-    saved = train(getattr(mmopt, name)(params, state_dtype="int8", **options, **path)).state_dict()
+    source = train(getattr(mmopt, name)(params, state_dtype="int8", **options, **path))
+    saved = through_disk(source.state_dict())
     theirs = getattr(torch.optim, name)(params, **options, **path)
     with pytest.raises((TypeError, AttributeError, RuntimeError)):
         theirs.load_state_dict(saved)
@@ -463,7 +464,7 @@ def test_torch_fails_on_the_codes(name, options, path):
 )
 def test_damaged_codes_are_refused(damage):
     twin = copy.deepcopy(optimizer := train(mmopt.AdamW8bit(make_params(SHAPES))))
-    saved = optimizer.state_dict()
+    saved = through_disk(optimizer.state_dict())
     damage(saved["state"][0]["exp_avg_sq"])
     with pytest.raises(ValueError, match=r"exp_avg_sq.*checkpoint is damaged"):
         optimizer.load_state_dict(saved)

@@ -182,12 +182,11 @@ def test_the_block_leaves_no_trace(make):
     )
     train(optimizer, 2), train(twin, 2)
     addresses, saved = [p.data_ptr() for p in params], through_disk(optimizer.state_dict())
-    calls = [optimizer.step, lambda: optimizer.load_state_dict(saved)]
+    calls = [optimizer.step, optimizer.state_dict, lambda: optimizer.load_state_dict(saved)]
     if isinstance(optimizer, mmopt.MultiModelOptimizer):
         calls += [optimizer.synchronize_similar_parameters, lambda: optimizer.copy_model("a", "b")]
     with pytest.raises(ZeroDivisionError), torch.inference_mode(), optimizer.ema_weights():
         assert_same(shown(optimizer), weights(optimizer))
-        assert_same(optimizer.state_dict()["state"], saved["state"])
         for call in calls:
             with pytest.raises(RuntimeError, match=r"inside ema_weights.* after the block"):
                 call()
@@ -370,3 +369,39 @@ def test_an_average_that_starts_at_a_dcp_resume_leaves_out_the_initial_weights(t
     fresh.load_state_dict(model.state_dict())
     assert_shows(optimizer, mean_of(train(optimizer, 2)))
     assert optimizer.state[fresh.bias]["step"] == 4
+
+
+def with_batch_norm(make=lambda params, **options: mmopt.AdamW(params, 0.1, **options)):
+    model = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Linear(5, 5))
+    model[2].weight = model[0].weight
+    model.register_buffer("positions", torch.arange(3).expand(2, -1))
+    model(torch.randn(8, 5))
+    train(optimizer := make(list(model.parameters()), ema_decay=DECAY), 3)
+    return model, optimizer
+
+
+def test_buffers_come_back_as_they_were():
+    model, optimizer = with_batch_norm()
+    before, mean = copy.deepcopy(model.state_dict()), model[1].running_mean
+    with optimizer.ema_weights(model):
+        torch.optim.swa_utils.update_bn([torch.randn(8, 5) + 3], model)
+        assert not torch.equal(mean, before["1.running_mean"])
+        model[1].running_var = torch.zeros(5)
+    assert_same(model.state_dict(), before)
+    assert model[1].running_mean is mean
+
+
+@pytest.mark.parametrize("kind", ["one model", "wrapper"])
+def test_ema_state_dict_is_a_copy_of_what_the_block_shows(kind):
+    model, optimizer = with_batch_norm(MAKERS[kind])
+    before, saved = copy.deepcopy(model.state_dict()), optimizer.ema_state_dict(model)
+    with optimizer.ema_weights():
+        assert_same(saved, model.state_dict())
+        with pytest.raises(RuntimeError, match="ema_state_dict"):
+            optimizer.state_dict()
+    assert saved["0.weight"] is saved["2.weight"] and not saved["0.weight"].requires_grad
+    averages = shown(optimizer)
+    torch._foreach_zero_(list(saved.values()))
+    assert_same([model.state_dict(), shown(optimizer)], [before, averages])
+    with pytest.raises(ValueError, match="pass the model that it trains"):
+        optimizer.ema_state_dict(copy.deepcopy(model))

@@ -59,11 +59,11 @@ def test_a_checkpoint_without_cautious_decay_leaves_it_as_it_was(name):
     give_grads(params := make_params([(3, 4)]))
     (source := mmopt.create(name, params)).step()
     saved = through_disk(source.state_dict())
-    del saved["param_groups"][0]["cautious_decay"]
+    assert "cautious_decay" not in saved["param_groups"][0]
     saved["state"][0]["of_a_wrapper"] = 1
     for cautious in (False, True):
         (resumed := mmopt.create(name, params, cautious_decay=cautious)).load_state_dict(saved)
-        assert resumed.param_groups[0]["cautious_decay"] is cautious
+        assert resumed.param_groups[0].get("cautious_decay", False) is cautious
         assert_same(resumed.state_dict()["state"], saved["state"])
 
 
@@ -162,3 +162,27 @@ def test_aggmo_keeps_its_momenta_while_a_schedule_moves_its_betas(target):
     optimizer.param_groups[0]["betas"] = (0.1, 0.2, 0.3, 0.4, 0.5)
     with pytest.raises(ValueError, match="holds 4 betas"):
         optimizer.step()
+
+
+def test_ademamix_takes_none_for_no_warm_up():
+    off = {"alpha_warmup": None, "beta3_warmup": None}
+    params = make_params(SHAPES)
+    lists = [copies(params) for _ in range(3)]
+    optimizers = [mmopt.AdEMAMix(params), mmopt.AdEMAMix(lists[0], **off)]
+    optimizers.append(mmopt.AdEMAMix([{"params": lists[1], **off}], alpha_warmup=9))
+    optimizers.append(mmopt.AdEMAMix(lists[2], alpha_warmup=9))
+    saved = optimizers[0].state_dict()
+    saved["param_groups"][0].update(off)
+    optimizers[-1].load_state_dict(saved)
+    give_grads(params, *lists)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_same(lists, [params] * 3)
+
+
+def test_schedule_free_follows_the_float32_run_in_bfloat16_by_default():
+    full = copies(narrow := make_params([(200,)], dtype=torch.bfloat16), torch.float32)
+    train(optimizers := [mmopt.AdamWScheduleFree(p) for p in (narrow, full)], (narrow, full), 50)
+    for optimizer in optimizers:
+        optimizer.eval()
+    assert_same(narrow[0].detach(), full[0].detach().bfloat16())

@@ -228,3 +228,25 @@ def test_only_a_first_update_with_no_gradient_at_all_warns(kind):
         give_grads(params[:gradients])
         heard = warnings_of(lambda o=optimizer: [(o.step(), o.zero_grad()) for _ in range(4)])
         assert ["found no gradient" in message for message in heard] == [True] * (not gradients)
+
+
+@pytest.mark.parametrize("with_closure", [False, True])
+def test_a_clip_skips_a_nan_in_lookahead_around_another_librarys_optimizer(with_closure):
+    def made():
+        return mmopt.Lookahead(torch.optim.AdamW(params), k=2, clip_grad_norm=1.0)
+
+    def backward():
+        give_grads(params, scale=torch.nan)
+        return 7
+
+    params = make_params([(5,)])
+    step(optimizer := made()), step(optimizer)
+    before = tensors_of(optimizer)
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        if with_closure:
+            assert optimizer.step(backward) == 7
+        else:
+            step(optimizer, *params)
+    assert_same(tensors_of(optimizer), before)
+    (resumed := made()).load_state_dict(optimizer.state_dict())
+    assert optimizer.skipped_steps == resumed.skipped_steps == 1

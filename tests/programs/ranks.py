@@ -355,6 +355,35 @@ def zero_redundancy():
         dist.broadcast_object_list(saved)
 
 
+def zero_redundancy_clips_and_divides_muon():
+    """On three ranks the last of the small model's has no tensor at all."""
+    for kind, make in [
+        (mmopt.Muon, net),
+        (mmopt.AdamW, net),
+        (mmopt.AdamW, lambda: nn.Linear(5, 2)),
+    ]:
+        model = DistributedDataParallel(copy.deepcopy(twin := make()))
+        groups = mmopt.muon_groups if kind is mmopt.Muon else nn.Module.parameters
+        options, saved = {**ADAM, "clip_grad_norm": 0.05}, [None]
+        whole = kind(groups(twin), **options)
+        for _ in range(2):
+            optimizer = ZeroRedundancyOptimizer(groups(model), kind, **options)
+            if saved[0]:
+                optimizer.load_state_dict(saved[0])
+            for _ in range(3):
+                backward([model], [twin])
+                optimizer.step(), whole.step()
+                assert_near(optimizer.optim.grad_norm, wide(whole.grad_norm))
+            optimizer.consolidate_state_dict()
+            saved = [optimizer.state_dict() if RANK == 0 else None]
+            dist.broadcast_object_list(saved)
+        for param, expected in zip(model.parameters(), twin.parameters(), strict=True):
+            assert_near(param, wide(expected))
+        optimizer.param_groups[0]["clip_grad_norm"] = 1.0
+        with pytest.raises(ValueError, match="holds for a whole optimizer"):
+            optimizer.step()
+
+
 def partial_sums_are_refused():
     def under_zero(kind, **options):
         twin = net()
@@ -388,9 +417,9 @@ def partial_sums_are_refused():
             with FullyShardedDataParallel.summon_full_params(model):
                 for param, expected in zip(model.parameters(), twin.parameters(), strict=True):
                     assert_near(param, wide(expected))
-            getattr(optimizer, "optim", optimizer).clip_grad_norm = 1.0
-            with pytest.raises(RuntimeError, match="cannot clip"):
-                optimizer.step()
+    optimizer.clip_grad_norm = 1.0
+    with pytest.raises(RuntimeError, match="cannot clip"):
+        optimizer.step()
     for norm_type in (1, 2):
         with pytest.raises(RuntimeError, match="under FSDP1"):
             mmopt.clip_grad_norm_(model.parameters(), 1.0, norm_type)
