@@ -518,4 +518,6 @@ def test_fabrics_wrapper_changes_the_population_inside_it():
     wrapper.remove_model("a")
     wrapper.pause_model("b")
     wrapper.sharing_ratio = 0.5
+    wrapper.add_param_group({"params": [torch.ones(1, requires_grad=True)]})
+    assert inner.param_groups[-1]["model_name"] is None
     assert (list(inner.models), inner.paused, inner.sharing_ratio) == (["b", "c"], {"b"}, 0.5)

@@ -187,20 +187,24 @@ def test_a_diverged_model_is_named_and_then_stops_nobody(way_out, container, cli
     torch.testing.assert_close(models["good"].state_dict(), alone["good"].state_dict())
 
 
-def test_a_diverged_model_is_named_under_accumulation_too():
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_diverged_model_is_named_under_accumulation_and_lookahead_too(wrapped):
     models, scaler = nn.ModuleDict({n: nn.Linear(4, 2) for n in "ab"}), torch.amp.GradScaler("cpu")
-    optimizer = MultiModelOptimizer(models, gradient_accumulation_steps=2)
+    inner = MultiModelOptimizer(models, gradient_accumulation_steps=1 if wrapped else 2)
+    optimizer = mmopt.Lookahead(inner) if wrapped else inner
     models["b"].bias.data.fill_(torch.inf)
     before = models["a"].weight.detach().clone()
     for call in range(22):
+        optimizer.zero_grad()
         backward(models, torch.randn(8, 4), scaler)
         if call == 19:
             with pytest.raises(RuntimeError, match="gradients of 'b' overflow"):
                 scaler.step(optimizer)
-            optimizer.pause_model("b")
+            inner.pause_model("b")
         else:
             scaler.step(optimizer)
         scaler.update()
+    assert not hasattr(optimizer, "grad_scale") and not hasattr(inner, "grad_scale")
     assert scaler.get_scale() == 2**-4 and (models["a"].weight != before).all()
 
 

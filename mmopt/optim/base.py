@@ -49,7 +49,7 @@ class FusedOptimizer(Optimizer):
     """The class whose options `defaults` are."""
     _given: frozenset[str]
     """The options that the constructor was given, which hold for a group's own rule too."""
-    _lookahead: tuple[int, float] | None = None
+    _lookahead: tuple[int, float] | None
     """How many updates lie between slow steps (0 for none), and Lookahead's `alpha`."""
     _is_population = False
     """A population names all its tensors, and saves its own settings."""
@@ -64,6 +64,7 @@ class FusedOptimizer(Optimizer):
     ) -> None:
         check_backend(backend, self.rule)
         self._backend, self._shared, self._aliases = backend, _Shared(), in_place.Aliases()
+        vars(self).setdefault("_lookahead", None)  # A class's default would hide it from Fabric.
         self.clip_grad_norm = clip_grad_norm
         self._engine = Engine(backend, self._model_names())
         self._held: set[int] | None = set()

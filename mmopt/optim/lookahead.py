@@ -160,6 +160,11 @@ class Lookahead(Optimizer):
         self.optimizer.param_groups = groups
 
     @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A population has to see each overflow, to name a model that stalls the others."""
+        return len(getattr(self.optimizer, "model_weights", ())) > 1
+
+    @property
     def fast_state(self) -> Any:
         return self.optimizer.state
 
@@ -235,11 +240,18 @@ class Lookahead(Optimizer):
     def _step_fused(self, inner: FusedOptimizer, is_due: bool) -> None:
         if inner._lookahead != (0, self.alpha):
             inner._engine.forget_plan()  # A plan holds `alpha`.
+        scaling = {key: vars(self)[key] for key in ("grad_scale", "found_inf") if key in vars(self)}
         try:
             inner._lookahead = int(is_due), self.alpha
+            vars(inner).update(scaling)
             inner.step()
+        except BaseException:  # The GradScaler removes them only if the step succeeds.
+            vars(self).pop("grad_scale", None), vars(self).pop("found_inf", None)
+            raise
         finally:
             inner._lookahead = 0, self.alpha
+            for key in scaling:
+                vars(inner).pop(key, None)
 
     def _step_foreign(
         self, foreign: _Foreign, is_due: bool, closure: Callable[[], Any] | None, loss: Any

@@ -115,7 +115,6 @@ class MultiModelOptimizer(FusedOptimizer):
     _is_population = True
     _per_optimizer = (*FusedOptimizer._per_optimizer, *SCALARS, "sync_every_step", "model_weights")
     _kept_on_load = (*FusedOptimizer._kept_on_load, "model_name", "param_names")
-    _is_built = False
 
     def __init__(
         self,
@@ -190,7 +189,6 @@ class MultiModelOptimizer(FusedOptimizer):
         self._refuse_no_sync = accumulation.NoSyncCheck()
         self._schedulers = Registered()
         self._finish_groups(self.param_groups)
-        self._is_built = True
         self._buckets.warn(self.param_groups, self._settings)
 
     def _first_groups(self) -> Groups:
@@ -228,6 +226,11 @@ class MultiModelOptimizer(FusedOptimizer):
         return ranks.Introduction(options, each, globs, self._grouper.unmatched, offer)
 
     # Settings and groups.
+
+    @property
+    def _is_built(self) -> bool:
+        """False while the base class's constructor assigns the clip and adds the first groups."""
+        return hasattr(self, "_updater")
 
     def _assign(self, name: str, value: Any) -> None:
         self._settings.assign(name, value)
