@@ -72,9 +72,11 @@ def multi_model(models):
     return mmopt.MultiModelOptimizer(models, clip_grad_norm=CLIP, sharing_ratio=0, **ADAMW)
 
 
-def stacked(models, inputs, targets):
+def stacked(models, inputs, targets, compiled=False):
     stack = mmopt.Stack(models)
     optimizer = multi_model(stack)
+    if compiled:
+        stack.compile()
 
     def step():
         optimizer.zero_grad()

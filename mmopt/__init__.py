@@ -56,7 +56,9 @@ from .optim.registry import available, create, get
 from .optim.single import RuleOptimizer
 from .population.optimizer import MultiModelOptimizer
 from .population.scheduler import MultiModelScheduler
-from .stack.module import Stack
+
+if TYPE_CHECKING:
+    from .stack.module import Stack
 
 __version__ = "0.2.0"
 
@@ -124,3 +126,11 @@ __all__ = [
 
 if not TYPE_CHECKING:  # what only some versions of torch.optim have
     globals().update({name: getattr(optim, name) for name in optim.__all__ if name not in __all__})
+
+    def __getattr__(name: str) -> type:
+        """Stack needs Dynamo, whose import takes a second."""
+        if name != "Stack":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .stack.module import Stack
+
+        return Stack

@@ -3,8 +3,10 @@
 Each is looked up only when it is needed, so a rename in torch cannot break `import mmopt`.
 """
 
+import logging
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -58,3 +60,87 @@ def tensor_without_memory(kind: type, like: Tensor, dtype: torch.dtype) -> Any:
     return Tensor._make_wrapper_subclass(
         kind, like.shape, dtype=dtype, device=like.device, storage_size=like.nbytes
     )
+
+
+# The rest is for Stack.
+
+version_of = attrgetter("_version")
+"""A weight that was changed after the forward pass would give a wrong gradient in silence."""
+
+
+def base_of(tensor: Any) -> Any:
+    """The tensor that a view is of. The check of versions has to outlast a write to the view."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def count_gradient_hooks(param: Any) -> int:
+    """A batched pass would skip them."""
+    return len(param._backward_hooks or ()) + len(param._post_accumulate_grad_hooks or ())
+
+
+def has_global_module_hooks() -> bool:
+    """A batched pass would skip them."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def is_in_transform() -> bool:
+    """Whether torch.func or forward-mode AD is at work. A batched pass would lose its tangents."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return is_dual or torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def disabled_torch_function() -> Any:
+    """What `nn.Parameter` has in place of a `__torch_function__`."""
+    return torch._C._disabled_torch_function_impl
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def count_holders(tensor: Tensor) -> int:
+    """How many tensors use this one's memory. Wide layers reuse that of a dropped gradient."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def distributions_validate() -> bool:
+    """torch.compile turns this off for the whole process, and a stack puts it back."""
+    return torch.distributions.Distribution._validate_args
+
+
+def native_functional() -> Any:
+    """Dynamo's graphs call some of `torch.nn.functional` by the names in this module."""
+    return torch._C._nn
+
+
+def graph_switches() -> dict[Any, str]:
+    """The nodes of Dynamo's graphs that compute nothing."""
+    return {
+        torch._C._set_grad_enabled: "grad",
+        torch.amp._enter_autocast: "enter autocast",
+        torch.amp._exit_autocast: "exit autocast",
+        torch._C._log_api_usage_once: "log",
+    }
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a graph that Dynamo has for the function, if its guards hold, and never makes one."""
+    return torch._dynamo.run(function)
+
+
+def strict_dynamo() -> Any:
+    """A context in which Dynamo reports side effects, and takes no short cut in its guards."""
+    settings: dict[str, Any] = {
+        "side_effect_replay_policy": "warn",
+        "skip_nnmodule_hook_guards": False,
+        "skip_tensor_guards_with_matching_dict_tags": False,
+        "use_recursive_dict_tags_for_guards": False,
+        "suppress_errors": False,
+        "trace_numpy": False,  # or NumPy's generator would be replaced by torch's
+        "recompile_limit": 64,
+    }
+    if hasattr(torch._dynamo.config, "ignore_logging_functions"):  # torch 2.11 has none
+        # transformers adds this method, and calls it in the forward pass.
+        settings["ignore_logging_functions"] = {getattr(logging.Logger, "warning_once", None)}
+    return torch._dynamo.config.patch(settings)

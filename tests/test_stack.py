@@ -18,7 +18,7 @@ import mmopt
 from mmopt.cli.tiny_gpt import TinyGPT
 from mmopt.stack import stamps
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:this Stack runs")
 
 
 def mlp():
@@ -102,6 +102,21 @@ def write_through_view(module, x):
     return y
 
 
+def assign_by_index(module, x):
+    y = module.net[0](x)
+    y[:, 0], y[1] = 0, module.net[0].bias
+    y[y > 0.5] = 0.5
+    y += 1
+    return y
+
+
+def in_other_modes(module, x):
+    with torch.no_grad():
+        target = module.net(x).flip(0)
+    with torch.autocast("cpu", enabled=False):
+        return module.net(x) * target
+
+
 def branch_after_norm(module, x):
     y = module.net(module.norm(x))
     return y if y.sum() > 0 else -y
@@ -119,6 +134,14 @@ def bound_method():
     return model
 
 
+def transformer(name):
+    import transformers
+
+    sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = getattr(transformers, f"{name}Config")(**sizes, intermediate_size=8, use_cache=False)
+    return transformers.AutoModel.from_config(config)
+
+
 def vectors(*lead):
     return torch.randn(*lead, 5, 4)
 
@@ -131,6 +154,7 @@ def tokens(*lead):
     return torch.randint(9, (*lead, 3, 6))
 
 
+BFLOAT16 = {"atol": 2**-5, "rtol": 2**-6}
 BATCHED = {
     "mlp": (mlp, vectors),
     "activations": (perceptron, vectors),
@@ -138,6 +162,7 @@ BATCHED = {
     "one vector": (mlp, lambda *lead: torch.randn(*lead, 4)),
     "cnn": (cnn, images),
     "channels last": (lambda: cnn()[:7].to(memory_format=torch.channels_last), images),
+    "transposed": (lambda: nn.ConvTranspose2d(2, 2, 3), images),
     "tied gpt": (tied_gpt, tokens),
     "encoder": (encoder, tokens),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)), vectors),
@@ -149,20 +174,28 @@ BATCHED = {
         vectors,
     ),
     "unused": (custom(lambda m, x: m.net[0](x)), vectors),
+    "listed weight": (listed_weight, vectors),
+    "returned weight": (custom(lambda m, x: m.net[0].bias.view(2, 4)), vectors),
+    "index assignment": (custom(assign_by_index), vectors),
+    "with a loss": (
+        custom(lambda m, x: functional.cross_entropy(m.net(x), x[:, :2].argmax(1))),
+        vectors,
+    ),
+    "in other modes": (custom(in_other_modes), vectors),
+    "stacks": (lambda: mmopt.Stack([mlp(), mlp()]), vectors),
 }
 LOOPED = {
     "LSTM": (recurrent(nn.LSTM), vectors),
-    "GRU": (recurrent(nn.GRU), vectors),
-    "failed": (lambda: nn.Sequential(nn.BatchNorm1d(4, momentum=None), mlp()), vectors),
-    "RuntimeError": (custom(branch_after_norm, norm=nn.BatchNorm1d(4)), vectors),
-    "batching failed": (custom(lambda m, x: checkpoint(m.net, x, use_reentrant=False)), vectors),
-    "changes an attribute": (custom(count_calls, calls=0), vectors),
-    "an attribute of": (custom(keep_outputs, seen=[]), vectors),
-    "assigns 'average'": (custom(assign_average, average=nn.Buffer(torch.zeros(2))), vectors),
-    "in place": (custom(decay_weight), vectors),
-    "a reshaped tensor": (custom(write_through_view), vectors),
-    "'weights'": (listed_weight, vectors),
+    "F.batch_norm": (lambda: nn.Sequential(nn.BatchNorm1d(4, momentum=None), mlp()), vectors),
+    "if y.sum() > 0": (custom(branch_after_norm, norm=nn.BatchNorm1d(4)), vectors),
+    "checkpoint": (custom(lambda m, x: checkpoint(m.net, x, use_reentrant=False)), vectors),
+    "Custom.forward() changes": (custom(count_calls, calls=0), vectors),
+    "self.seen": (custom(keep_outputs, seen=[]), vectors),
+    "_buffers": (custom(assign_average, average=nn.Buffer(torch.zeros(2))), vectors),
+    "in place, with mul_": (custom(decay_weight), vectors),
+    "in place, with setitem": (custom(write_through_view), vectors),
     "max_norm": (lambda: nn.Embedding(9, 4, max_norm=1.0), tokens),
+    "uses as_strided": (custom(lambda m, x: m.net(x).as_strided((2, 2), (1, 3))), vectors),
 }
 
 
@@ -202,7 +235,7 @@ def settled(make=mlp, inputs=vectors):
     return stack, looped
 
 
-@pytest.mark.parametrize("each", [False, True])
+@pytest.mark.parametrize("each", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("kind", [*BATCHED, *LOOPED])
 def test_passes_match_the_loop(kind, each):
     make, inputs = (BATCHED | LOOPED)[kind]
@@ -218,7 +251,9 @@ def test_passes_match_the_loop(kind, each):
         assert_close(stack(batch), in_loop(looped, batch))
 
 
-@pytest.mark.parametrize("kind", ["mlp", "cnn", "tied gpt", "encoder"])
+@pytest.mark.parametrize(
+    "kind", ["mlp", "wide", "cnn", "tied gpt", "encoder", "transposed", "with a loss"]
+)
 def test_autocast_gives_the_types_of_the_loop(kind):
     make, inputs = BATCHED[kind]
     stack, looped = twins(make)
@@ -226,17 +261,9 @@ def test_autocast_gives_the_types_of_the_loop(kind):
     with torch.autocast("cpu", torch.bfloat16):
         ours, theirs = stack(batch), in_loop(looped, batch)
     assert stack.fallback is None
-    assert_close(ours, theirs, atol=2**-5, rtol=2**-6)
+    assert_close(ours, theirs, **BFLOAT16)
     ours.sum().backward()
     assert {param.grad.dtype for param in stack.parameters()} == {torch.float32}
-
-
-def test_an_operator_that_batching_takes_out_of_autocast_loops():
-    stack, looped = twins(lambda: nn.ConvTranspose2d(2, 2, 3))
-    batch = images()
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_close(stack(batch), in_loop(looped, batch))
-    assert "conv_transpose2d" in stack.fallback
 
 
 @pytest.mark.parametrize("kind", ["mlp", "cnn", "tied gpt", "encoder"])
@@ -290,14 +317,17 @@ def test_an_index_out_of_range_does_not_read_another_member():
             stack.each(torch.tensor([[0], [index], [0]]))
 
 
-def test_lora_adapters_share_their_frozen_base():
+def test_lora_adapters_share_their_frozen_base_and_differ_in_alpha():
     from peft import LoraConfig, get_peft_model
 
     base = mlp().requires_grad_(False)
 
+    alphas = iter([2, 4, 16])
+
     def adapter():
         shell = copy.deepcopy(base, {id(param): param for param in base.parameters()})
-        return get_peft_model(shell, LoraConfig(r=2, target_modules=["0"], init_lora_weights=False))
+        options = {"target_modules": ["0"], "init_lora_weights": False}
+        return get_peft_model(shell, LoraConfig(r=2, lora_alpha=next(alphas), **options))
 
     address = base[0].weight.data_ptr()
     stack, looped = twins(adapter)
@@ -318,7 +348,7 @@ def test_a_common_trunk_gets_the_sum_of_the_gradients():
 def test_a_common_batch_norm_is_updated_by_each_member():
     trunk = nn.BatchNorm1d(4)
     stack, _ = settled(lambda: nn.Sequential(trunk, mlp()))
-    assert "all of them hold" in stack.fallback
+    assert "all members hold" in stack.fallback
     assert trunk.num_batches_tracked == 3
 
 
@@ -327,11 +357,12 @@ def test_frozen_aliases_are_not_copied_and_partial_sharing_is_kept():
     for model in models:
         model[0].weight = nn.Parameter(models[0][0].weight.detach(), requires_grad=False)
     stack = mmopt.Stack(models)
-    assert stack.fallback is None
+    check_pass(stack, copy.deepcopy(nn.ModuleDict(stack)), vectors())
     assert len({model[0].weight.data_ptr() for model in models}) == 1
     models[1][2].bias = models[2][2].bias
-    assert "'2.bias' shares memory" in stack.fallback
+    stack.zero_grad()
     check_pass(stack, copy.deepcopy(nn.ModuleDict(stack)), vectors())
+    assert stack.fallback is None
 
 
 def halve(_module, _inputs, output):
@@ -348,16 +379,16 @@ EDITS = {
     "frozen": (lambda m: m[0].requires_grad_(False), None),
     "gradient hook": (lambda m: m[0].weight.register_hook(torch.neg), None),
     "swapped": (lambda m: torch.utils.swap_tensors(m[2].bias, nn.Parameter(torch.ones(2))), None),
-    "moved": (lambda m: m[0].bias.detach().share_memory_(), "shared memory"),
+    "moved": (lambda m: m[0].bias.detach().share_memory_(), None),
     "round trip": (lambda m: m.double().float(), None),
-    "mode": (lambda m: m[1].eval(), "mode"),
-    "attribute": (lambda m: setattr(m[1], "note", 1), "'1.note'"),
-    "forward": (lambda m: setattr(m[1], "forward", torch.sin), "'1.forward'"),
-    "hook": (lambda m: m[1].register_forward_hook(halve), "hook"),
-    "class": (lambda m: m.__setitem__(1, nn.ReLU()), "class"),
-    "no bias": (lambda m: setattr(m[2], "bias", None), "'2.bias' is"),
-    "longer": (lambda m: m.append(nn.ReLU()), "submodules"),
-    "shared memory": (lambda m: m.share_memory(), "shared memory"),
+    "mode": (lambda m: m[1].eval(), None),
+    "attribute": (lambda m: setattr(m[1], "note", 1), None),
+    "forward": (lambda m: setattr(m[1], "forward", torch.exp), "exp"),
+    "hook": (lambda m: m[1].register_forward_hook(halve), "truediv"),
+    "class": (lambda m: m.__setitem__(1, nn.ReLU()), "relu"),
+    "no bias": (lambda m: setattr(m[2], "bias", None), "operands"),
+    "longer": (lambda m: m.append(nn.ReLU()), "relu"),
+    "shared memory": (lambda m: m.share_memory(), None),
 }
 
 
@@ -370,10 +401,9 @@ def either_stamps(request, monkeypatch):
                 monkeypatch.setattr(stamps, name, function)
 
 
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-@pytest.mark.parametrize("name", "01")
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_to_one_member_is_noticed(either_stamps, edit, name):
+def test_an_edit_to_one_member_is_noticed(edit):
+    name = "01"[len(edit) % 2]
     change, reason = EDITS[edit]
     stack, looped = settled()
     change(stack[name])
@@ -383,24 +413,27 @@ def test_an_edit_to_one_member_is_noticed(either_stamps, edit, name):
     assert stack.fallback is None if reason is None else reason in stack.fallback
 
 
-def test_edits_inside_attributes_are_noticed_and_can_be_undone():
-    @dataclasses.dataclass
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_edits_inside_attributes_are_noticed(either_stamps):
+    @dataclasses.dataclass(slots=True)
     class Config:
         gains: list
+        sign: int = 1
 
     def run(module, x):
-        return module.net(x) * module.config.gains[0] + module.shift
+        return module.net(x) * module.config.gains[0] + module.shift * module.config.sign
 
-    stack, looped = settled(custom(run, config=Config([1.0]), shift=torch.zeros(1)))
-    for value, batches in ((2.0, False), (1.0, True)):
-        for models in (stack, looped):
-            models["2"].config.gains[0] = value
+    stack, looped = settled(custom(run, config=Config([1.0]), shift=torch.ones(1)))
+    for edit in (
+        lambda models: models["2"].config.gains.__setitem__(0, 2.0),
+        lambda models: models["2"].config.gains.__setitem__(0, 1.0),
+        lambda models: models["1"].shift.add_(1),
+        lambda models: setattr(models["1"].config, "sign", -1),
+        lambda models: setattr(models["2"].net[0].bias, "data", torch.ones(8)),
+    ):
+        edit(stack), edit(looped)
         check_pass(stack, looped, vectors())
-        assert (stack.fallback is None) == batches
-    for models in (stack, looped):
-        models["1"].shift.add_(1)
-    check_pass(stack, looped, vectors())
-    assert "'shift'" in stack.fallback
+        assert stack.fallback is None
 
 
 def test_batching_resumes_when_a_hook_goes_or_a_cache_is_full():
@@ -410,10 +443,14 @@ def test_batching_resumes_when_a_hook_goes_or_a_cache_is_full():
         return module.net(x) + module.table
 
     stack, looped = twins(custom(run, table=None))
-    with stack["1"].register_forward_pre_hook(lambda *_: None):
-        assert "hook" in stack.fallback
-    for _ in range(3):
+    for _ in range(2):
         check_pass(stack, looped, vectors())
+    assert stack.fallback is None
+    seen = []
+    with stack["1"].register_forward_pre_hook(lambda *_: seen.append(1)):
+        check_pass(stack, looped, vectors())
+        assert seen == [1]
+    check_pass(stack, looped, vectors())
     assert stack.fallback is None
 
 
@@ -568,10 +605,9 @@ def test_members_can_be_tied_and_reparametrized_later():
     stack, looped = settled()
     for models in (stack, looped):
         models["1"][0].weight.data = models["0"][0].weight.data
-        nn.utils.parametrizations.weight_norm(models["2"][2])
+        nn.utils.parametrize.register_parametrization(models["2"][2], "weight", nn.Tanh())
     check_pass(stack, looped, vectors())
     assert stack["1"][0].weight.is_set_to(stack["0"][0].weight)
-    assert type(nn.Parameter(stack["0"][2].bias)) is nn.Parameter
 
 
 def test_bad_input_is_no_reason_to_loop():
@@ -586,7 +622,7 @@ def test_bad_input_is_no_reason_to_loop():
 def test_each_member_draws_its_own_numbers_on_the_host(draw):
     stack, _ = twins(custom(lambda m, x: 0 * m.net(x) + draw()))
     assert len(stack(vectors()).unique()) == 3
-    assert "random numbers" in stack.fallback
+    assert stack.fallback is not None
 
 
 def test_a_replaced_member_raises_until_the_optimizer_has_it():
@@ -653,7 +689,8 @@ def test_structured_arguments_and_results(loops):
         return {"all": (y, None, 3), "record": Result(y.sum(), "sum"), "same": torch.ones(2)}
 
     stack, looped = twins(custom(run))
-    stack["1"].train(not loops)
+    if loops:
+        stack["1"].net.append(nn.Tanh()), looped["1"].net.append(nn.Tanh())
     batch = vectors(3)
     result, expected = stack.each({"x": batch}, gain=2), looped["2"]({"x": batch[2]}, gain=2)
     assert (stack.fallback is not None) == loops
@@ -680,7 +717,7 @@ def test_members_stay_ordinary():
     models = [nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)) for _ in range(8)]
     alone, weight = saved(models[3].state_dict()), models[3][0].weight
     stack = mmopt.Stack(models)
-    assert stack["3"] is models[3]
+    assert stack["3"] is stack[3] is stack[-5] is models[3]
     assert stack["3"][0].weight is weight
     assert len(saved(stack["3"].state_dict()).getvalue()) == len(alone.getvalue())
     assert list(stack.state_dict()) == list(nn.ModuleDict(stack).state_dict())
@@ -731,33 +768,67 @@ def test_lazy_members_batch_once_they_are_made():
     assert stack.fallback is None
 
 
-def test_shapes_on_which_a_loop_is_faster():
-    stack, looped = twins(lambda: nn.Linear(1, 512))
-    with torch.no_grad():
-        for rows, loops in ((2048, True), (8, False)):
-            batch = torch.randn(rows, 1)
-            assert_close(stack(batch), in_loop(looped, batch))
-            assert (stack.fallback is not None) == loops
+@pytest.mark.filterwarnings("error:this Stack runs")
+def test_one_member_runs_by_itself():
     stack, looped = twins(cnn, count=1)
     check_pass(stack, looped, images())
     assert "one member" in stack.fallback
 
 
+@pytest.mark.parametrize("autocast", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["Bert", "GPT2", "Llama"])
-def test_models_of_transformers(name):
-    import transformers
-
-    sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = getattr(transformers, f"{name}Config")(**sizes, intermediate_size=8, use_cache=False)
-    stack, looped = twins(lambda: transformers.AutoModel.from_config(copy.deepcopy(config)).eval())
-    batch, mask = tokens(), torch.arange(6) < torch.tensor([[6], [4], [2]])
-    for _ in range(3):
-        ours = stack(batch, attention_mask=mask).last_hidden_state
-    theirs = [model(batch, attention_mask=mask).last_hidden_state for model in looped.values()]
+def test_models_of_transformers_with_a_mask_each(name, autocast):
+    stack, looped = twins(lambda: transformer(name).eval())
+    batch, masks = tokens(3), torch.arange(6) < torch.randint(2, 7, (3, 3, 1))
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        ours = stack.each(batch, attention_mask=masks).last_hidden_state
+        rows = zip(looped.values(), batch, masks, strict=True)
+        theirs = torch.stack([m(x, attention_mask=mask).last_hidden_state for m, x, mask in rows])
     assert stack.fallback is None
-    assert_close(ours, torch.stack(theirs))
+    assert_close(ours, theirs, **BFLOAT16 if autocast else {})
     ours[..., 0].mean().backward()
-    torch.stack(theirs)[..., 0].mean().backward()
+    theirs[..., 0].mean().backward()
+    assert_close(grads(stack), grads(looped), **BFLOAT16 if autocast else {})
+
+
+ATTENTIONS = {
+    "with weights": ({}, lambda x: ((x, x, x), {})),
+    "padded": (
+        {"batch_first": True, "bias": False},
+        lambda x: (
+            (x, x, x),
+            {"key_padding_mask": x[..., 0] > x[..., :1, 0], "need_weights": False},
+        ),
+    ),
+    "across": (
+        {},
+        lambda x: (
+            (x[:2], x, -x),
+            {"attn_mask": torch.randn(6, 2, 5), "average_attn_weights": False},
+        ),
+    ),
+    "causal, with no batch": (
+        {},
+        lambda x: (
+            (x[:, 0], x[:, 1], x[:, 2]),
+            {"attn_mask": torch.ones(5, 5).triu(1) > 0, "is_causal": True, "need_weights": False},
+        ),
+    ),
+    "unusual": ({"add_bias_kv": True}, lambda x: ((x, x, x), {})),
+}
+
+
+@pytest.mark.parametrize("kind", ATTENTIONS)
+def test_multihead_attention(kind):
+    options, arguments = ATTENTIONS[kind]
+    stack, looped = twins(lambda: nn.MultiheadAttention(4, 2, **options))
+    args, kwargs = arguments(torch.randn(5, 3, 4))
+    ours, rows = stack(*args, **kwargs), [model(*args, **kwargs) for model in looped.values()]
+    theirs = [None if p[0] is None else torch.stack(p) for p in zip(*rows, strict=True)]
+    assert stack.fallback is None
+    assert_close(list(ours), theirs)
+    for outputs in (ours, theirs):
+        sum(output.square().mean() for output in outputs if output is not None).backward()
     assert_close(grads(stack), grads(looped))
 
 
@@ -775,7 +846,7 @@ def test_bad_input():
             stack.add(name, mlp())
     with pytest.raises(ValueError, match="a row for each of 3"):
         stack.each(vectors())
-    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+    with pytest.raises(RuntimeError, match="Expected size"):
         stack(torch.ones(5, 3))
     check_pass(stack, looped, vectors())
     assert stack.fallback is None

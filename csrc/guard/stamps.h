@@ -30,24 +30,6 @@ inline int64_t stamp_contents(const py::tuple& containers) {
   return print.nonzero();
 }
 
-// Until Python 3.13 a dict counts every write to it, which spares reading its entries.
-inline int64_t stamp_writes(const py::tuple& containers) {
-  Fingerprint print;
-  for (const py::handle container : containers) {
-#if PY_VERSION_HEX < 0x030D0000
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-    if (PyDict_CheckExact(container.ptr())) {
-      print.add(reinterpret_cast<PyDictObject*>(container.ptr())->ma_version_tag);
-      continue;
-    }
-#pragma GCC diagnostic pop
-#endif
-    add_contents(container.ptr(), print);
-  }
-  return print.nonzero();
-}
-
 inline int64_t stamp_addresses(const py::tuple& tensors) {
   static const dlpack::ExchangeApi* api =
       py::capsule(py::module_::import("torch").attr("Tensor").attr("__dlpack_c_exchange_api__"));
@@ -64,7 +46,6 @@ inline int64_t stamp_addresses(const py::tuple& tensors) {
 inline void bind_stamps(py::module_& module) {
   module.def("stamp_contents", stamp_contents);
   module.def("stamp_addresses", stamp_addresses);
-  module.def("stamp_writes", stamp_writes);
 }
 
 }  // namespace mmopt

@@ -79,7 +79,7 @@ def is_plain_type(kind: type) -> bool:
     """Whether it is a tensor that overrides no operator."""
     return kind in _PLAIN_TYPES or (
         issubclass(kind, Parameter)
-        and kind.__torch_function__ is Parameter.__torch_function__
+        and kind.__torch_function__ == Parameter.__torch_function__  # as a Stack's members do
         and kind.__torch_dispatch__ is Parameter.__torch_dispatch__
     )
 

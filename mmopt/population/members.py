@@ -46,7 +46,7 @@ class Members:
         return list(self.models if self.stack is None else self.stack)
 
     def pause(self, names: frozenset[str]) -> None:
-        if hasattr(self.stack, "set_paused"):
+        if self.stack is not None:
             self.stack.set_paused(names.intersection(self.stack))
 
     def remove(self, name: str, model: Any) -> None:

@@ -4,7 +4,7 @@ The graph of a batched pass leads to the stacked tensors, since an edge to each 
 the time of a small step. torch would find no way to a member, and `backward` would not say so.
 """
 
-import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -12,54 +12,70 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BACKWARD, _GRAD = torch.autograd.backward.__code__, torch.autograd.grad.__code__
-_OVERRIDES, _NO_OVERRIDE = vars(torch.overrides), torch._C._disabled_torch_function_impl
+from .. import torch_private
+
+_NO_OVERRIDE = torch_private.disabled_torch_function()
+
+
+class _Thread(threading.local):
+    is_plain = False
+
+
+_thread = _Thread()
+
+
+def plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function, in which members have no `__torch_function__`."""
+    was_plain, _thread.is_plain = _thread.is_plain, True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _thread.is_plain = was_plain
 
 
 class AutogradOverride:
-    """A `__torch_function__` that only those two functions see.
+    """The `__torch_function__` of members, which `plainly` turns off."""
 
-    One that every operator saw would slow the members, and turn off torch's own fast paths.
-    """
+    def __get__(self, tensor: object, kind: object = None) -> Any:
+        return _NO_OVERRIDE if _thread.is_plain else self if tensor is None else _dispatch
 
-    def __get__(self, tensor: object, kind: object = None) -> Callable[..., Any]:
-        caller: Any = sys._getframe(1)
-        while caller.f_globals is _OVERRIDES:
-            caller = caller.f_back
-        code = caller.f_code
-        return _backward if code is _BACKWARD else _grad if code is _GRAD else _NO_OVERRIDE
+    def __eq__(self, other: object) -> bool:
+        """It changes no operator, so Dynamo and the optimizers may treat a member as plain."""
+        return other is self or other is _NO_OVERRIDE
+
+    __hash__ = object.__hash__
 
 
-def _column_of(tensor: Any) -> Any:
-    """None unless a graph can lead to it."""
-    is_member = isinstance(vars(type(tensor)).get("__torch_function__"), AutogradOverride)
-    column = vars(tensor).get("column") if is_member else None
-    return column if column and column.stacked.requires_grad else None
+def _dispatch(function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if function is torch.autograd.backward:
+        function = _backward
+    elif function is torch.autograd.grad:
+        function = _grad
+    return plainly(function, *args, **kwargs or {})
 
 
 def _columns_of(inputs: Sequence[Any]) -> list[Any]:
-    return list(filter(None, dict.fromkeys(map(_column_of, inputs))))
+    columns = dict.fromkeys(getattr(tensor, "_column", None) for tensor in inputs)
+    return [column for column in columns if column and column.stacked.requires_grad]
 
 
-def _backward(backward: Callable[..., None], _: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def _backward(*args: Any, inputs: Any = None, **kwargs: Any) -> None:
+    if isinstance(inputs, Iterator):  # torch 2.11 passes on one that it has used up
+        raise TypeError("give backward() a Stack's parameters as a list: inputs=list(...)")
     with ExitStack() as scope:
-        if (inputs := kwargs["inputs"]) is not None:
-            if isinstance(inputs, Iterator):  # torch 2.11 passes on one that it has used up
-                inputs = sys._getframe(2).f_locals["inputs_tuple"]
+        if inputs is not None:
             inputs = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
             columns, named = _columns_of(inputs), set(map(id, inputs))
             for column in columns:
                 scope.enter_context(column.giving_only_to(named))
-            kwargs = kwargs | {"inputs": (*inputs, *(column.stacked for column in columns))}
-        with torch._C.DisableTorchFunctionSubclass():
-            backward(*args, **kwargs)
+            inputs = (*inputs, *(column.stacked for column in columns))
+        torch.autograd.backward(*args, inputs=inputs, **kwargs)  # type: ignore[misc]
 
 
-def _grad(grad: Callable[..., Any], _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    outputs, inputs = args
-    columns, lenient = _columns_of(inputs), {"allow_unused": True, "materialize_grads": False}
-    with torch._C.DisableTorchFunctionSubclass():
-        found = grad(outputs, (*inputs, *(c.stacked for c in columns)), **kwargs | lenient)
+def _grad(outputs: Any, inputs: Sequence[Any], **kwargs: Any) -> tuple[Any, ...]:
+    lenient: Any = kwargs | {"allow_unused": True, "materialize_grads": False}
+    columns = _columns_of(inputs)
+    found = torch.autograd.grad(outputs, (*inputs, *(c.stacked for c in columns)), **lenient)
     rows: dict[int, Tensor] = {}
     for column, whole in zip(columns, found[len(inputs) :], strict=True):
         if whole is not None:

@@ -4,11 +4,12 @@ A stamp is equal to an earlier one if nothing has changed. It is made of address
 one has to keep what it was taken of.
 """
 
-import gc
+from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import CellType, MemberDescriptorType
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from ..engine import native
@@ -20,48 +21,45 @@ def _compiled(function: F) -> F:
     return getattr(native.load("cpu")[0], function.__name__, function)
 
 
-def contents(containers: Iterable[Any]) -> list[Any]:
-    found: list[Any] = []
-    for container in containers:
-        found.append(container)
-        found += container.values() if type(container) is dict else gc.get_referents(container)
+def contents(container: Any) -> list[Any]:
+    """What a dict, a list or the like holds, or else what an object holds in its slots."""
+    if isinstance(container, dict):
+        return [*dict.keys(container), *dict.values(container)]
+    if isinstance(container, (list, tuple, set, frozenset, deque)):
+        return list(container)
+    slots = [slot for kind in type(container).__mro__ for slot in vars(kind).values()]
+    found = []
+    for slot in slots:
+        if isinstance(slot, MemberDescriptorType) or slot is vars(CellType)["cell_contents"]:
+            with suppress(AttributeError, ValueError):  # it is empty
+                found.append(slot.__get__(container))
     return found
 
 
 @_compiled
 def stamp_contents(containers: tuple[Any, ...]) -> object:
-    return list(map(id, contents(containers)))
+    return [list(map(id, contents(container))) for container in containers]
 
 
 @_compiled
 def stamp_addresses(tensors: tuple[Tensor, ...]) -> object:
-    return [torch._C._has_storage(tensor) and tensor.data_ptr() for tensor in tensors]
-
-
-@_compiled
-def stamp_writes(containers: tuple[Any, ...]) -> object:
-    """Quicker than `stamp_contents`, but it may differ though they are the same."""
-    return object()
+    return list(map(Tensor.data_ptr, tensors))
 
 
 class Contents:
-    """Which objects some dicts, lists, sets or cells hold."""
+    """Which objects some containers hold."""
 
     def __init__(self, containers: Iterable[Any]) -> None:
         self.containers = tuple(containers)
-        self._held, self._stamp = contents(self.containers), stamp_contents(self.containers)
-        self._writes: object = None
+        self._held = list(map(contents, self.containers))
+        self._stamp = stamp_contents(self.containers)
 
     def is_unchanged(self) -> bool:
-        if (writes := stamp_writes(self.containers)) != self._writes:
-            if self._stamp != stamp_contents(self.containers):
-                return False
-            self._writes = writes
-        return True
+        return self._stamp == stamp_contents(self.containers)
 
 
 class Addresses:
-    """Where some tensors lie."""
+    """Where some dense tensors lie."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.tensors = tuple(tensors)

@@ -1,84 +1,92 @@
-"""Notices edits to modules."""
+"""Notices edits to the members, so that they need not be compared at every call."""
 
-import copy
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from operator import attrgetter
+import types
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from .stamps import Addresses, Contents
+from .calls import PLAIN
+from .columns import Column, is_dense
+from .stamps import Addresses, Contents, contents
 
-CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-REGISTRIES = ("_parameters", "_buffers", "_modules")
-BOOKKEEPING = frozenset({*vars(nn.Module()), "_is_torch_compile", "_compile_kwargs"}) - {"training"}
-"""The attributes that torch gives every module."""
-PLAIN = (type(None), bool, int, float, complex, str, bytes)
-
-_version = attrgetter("_version")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 
-@dataclass
-class Parts:
-    """What the behaviour of some modules depends on, by id."""
+class Opaque:
+    """A stack's own records, which change with every call and have no bearing on a member."""
 
-    containers: dict[int, Any] = field(default_factory=dict)
-    """The `__dict__` of modules and of objects that they hold, and their dicts and lists."""
-    hooks: dict[int, dict[int, Any]] = field(default_factory=dict)
-    constants: dict[int, Tensor] = field(default_factory=dict)
-    """Tensors that are neither parameters nor buffers."""
 
-    def add_modules(self, modules: Iterable[nn.Module]) -> "Parts":
-        for namespace in map(vars, modules):
-            self.containers[id(namespace)] = namespace
-            for key in REGISTRIES:
-                self.containers[id(namespace[key])] = namespace[key]
-            for key in CALL_HOOKS:
-                self.hooks[id(namespace[key])] = namespace[key]
-        return self
+_LEAVES = (*PLAIN, type, types.ModuleType, types.BuiltinFunctionType, Column, Opaque)
 
-    def update(self, *others: "Parts") -> "Parts":
-        for other in others:
-            for kind, found in vars(other).items():
-                getattr(self, kind).update(found)
-        return self
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """Without those that torch gives every module."""
+    return {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
+
+
+def _own_attributes(members: Sequence[nn.Module]) -> Iterator[Any]:
+    """An object that all hold in one place is left out: the first member's guards cover it."""
+    found = [
+        {
+            (path, key): value
+            for path, module in member.named_modules(remove_duplicate=False)
+            for key, value in attributes(module).items()
+        }
+        for member in members
+    ]
+    common = {key for key, value in found[0].items() if all(o.get(key) is value for o in found)}
+    return (value for own in found for key, value in own.items() if key not in common)
 
 
 class Watch:
-    def __init__(self, parts: Parts) -> None:
-        # Polling all the empty dicts of hooks would take longer than the rest.
-        self._no_hooks = [hooks for hooks in parts.hooks.values() if not hooks]
-        self._hooks_ever = RemovableHandle.next_id
-        self._contents = Contents([*parts.containers.values(), *filter(None, parts.hooks.values())])
-        self._constants = [found for found in parts.constants.values() if not found.is_inference()]
-        self._addresses, self._versions = Addresses(self._constants), self._read_versions()
+    """Holds until a member, or an object that it has to itself, is edited."""
 
-    def _read_versions(self) -> list[int]:
-        return list(map(_version, self._constants))
+    def __init__(self, registry: dict[str, Any], columns: Sequence[Column], deep: bool) -> None:
+        """Without `deep`, only the modules are watched, and not what their attributes hold."""
+        members = list(registry.values())
+        self._modules = list(dict.fromkeys(module for m in members for module in m.modules()))
+        namespaces = list(map(vars, self._modules))
+        hooks = [namespace[key] for namespace in namespaces for key in HOOKS]
+        registries = [namespace[key] for namespace in namespaces for key in _REGISTRIES]
+        # To see that an empty dict is still empty takes less time than to stamp it.
+        self._empty = [found for found in (*hooks, *registries) if not found]
+        containers = [registry, *namespaces, *filter(None, (*hooks, *registries))]
+        self.tensors: dict[int, Tensor] = {}
+        if deep:
+            held = chain.from_iterable(map(contents, (*hooks, *registries)))
+            containers += self._reach([*held, *_own_attributes(members)])
+        in_columns = {id(member) for column in columns for member in column.members}
+        others = [t for key, t in self.tensors.items() if key not in in_columns and is_dense(t)]
+        self._contents, self._addresses = Contents(containers), Addresses(others)
+        self._columns, self._classes = columns, list(map(type, self._modules))
 
-    def is_unchanged(self) -> bool:
-        if self._hooks_ever != RemovableHandle.next_id:  # a hook was added somewhere
-            if any(self._no_hooks):
-                return False
-            self._hooks_ever = RemovableHandle.next_id
-        return self._contents.is_unchanged() and (
-            not self._constants
-            or (self._addresses.is_unchanged() and self._versions == self._read_versions())
+    def _reach(self, pending: list[Any]) -> Iterator[Any]:
+        """The containers that these objects lead to. Notes the tensors on the way."""
+        seen = set(map(id, self._modules))
+        while pending:
+            found = pending.pop()
+            if isinstance(found, _LEAVES) or id(found) in seen:
+                continue
+            seen.add(id(found))
+            if isinstance(found, Tensor):
+                self.tensors[id(found)] = found
+            elif isinstance(found, types.FunctionType):
+                pending += (found.__closure__, found.__defaults__, found.__kwdefaults__)
+            else:
+                yield found
+                pending += contents(found)
+            if isinstance(namespace := getattr(found, "__dict__", None), dict):
+                pending.append(namespace)
+
+    def holds(self) -> bool:
+        return (
+            self._contents.is_unchanged()
+            and not any(self._empty)
+            and self._classes == list(map(type, self._modules))
+            and self._addresses.is_unchanged()
+            and all(map(Column.is_intact, self._columns))
         )
-
-
-class Snapshot(Watch):
-    """A watch that can put back what its dicts, lists and sets held."""
-
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        watched: tuple[Any, ...] = (*self._contents.containers, *self._no_hooks)
-        self._copies = [(found, copy.copy(found)) for found in watched if hasattr(found, "clear")]
-
-    def restore(self) -> None:
-        for container, contents in self._copies:
-            container.clear()
-            (container.update if hasattr(container, "update") else container.extend)(contents)
-        self._contents = Contents(self._contents.containers)  # a set may be in another order

@@ -87,6 +87,11 @@ def run_on_cpu_only(operator, args, kwargs, device, waits):
 
 
 class Effects(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Otherwise Dynamo would capture nothing."""
+        return True
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):

@@ -1,0 +1,197 @@
+"""Shows that every member does what the first does, and finds their operands for its graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from .calls import PLAIN, Call, Unbatchable, leaves
+from .capture import Capture, Trace, new_name
+from .columns import Column, is_dense, requires_grad
+from .graph import Output
+from .purity import example, name_of
+from .rewrite import draws, rewritten
+from .rows import Numbers
+
+
+class Captures:
+    """The first member's capture, and one for each member that passes the guards of no other."""
+
+    def __init__(self) -> None:
+        self._name = new_name()
+        self.forget()
+
+    def forget(self) -> None:
+        self.first, self._others = Capture(self._name), dict[str, Capture]()
+
+    def trace_all(self, members: dict[str, Any], call: Call) -> list[tuple[Capture, Trace]]:
+        """Raises unless the graphs differ at most in their constants.
+
+        Dynamo makes an input of a size or a float once it has seen that vary. Graphs from before
+        and after it has learned so are unlike, which capturing them all again mends.
+        """
+        (first_name, first), *others = members.items()
+        inputs = None
+        while True:
+            found = [(self.first, self.first.trace(first, call))]
+            model, known = found[0][1], {self.first: None}
+            for name, member in others:
+                found.append(self._trace(name, member, call, known))
+                known[found[-1][0]] = None
+                if difference := _difference(model, found[-1][1]):
+                    break
+            else:
+                return found
+            if len(model.inputs) in (inputs, len(found[-1][1].inputs)) and inputs is not None:
+                raise Unbatchable(
+                    f"{first_name!r} and {name!r} differ in {difference}: give the members the "
+                    "same layers, attributes, hooks and train() or eval() mode"
+                )
+            inputs = len(model.inputs)
+            self.forget()
+
+    def _trace(self, name: str, member: nn.Module, call: Call, known: Any) -> tuple[Capture, Trace]:
+        for capture in known:
+            if trace := capture.recall(member, call):
+                return capture, trace
+        capture = self._others.setdefault(name, Capture(self._name))
+        return capture, capture.trace(member, call)
+
+
+def _difference(ours: Trace, theirs: Trace) -> str | None:
+    if ours.graph is not theirs.graph and ours.graph.outline != theirs.graph.outline:
+        operators = [
+            [
+                (node, own)
+                for node, own in zip(g.nodes, g.outline, strict=True)
+                if node not in g.inputs
+            ]
+            for g in (ours.graph, theirs.graph)
+        ]
+        for (one, its), (other, others) in zip(*operators, strict=False):
+            if its[0] != others[0]:
+                return f"an operator ({name_of(one)} against {name_of(other)})"
+        return "the operands of an operator"
+    return None if _skeleton(ours.result) == _skeleton(theirs.result) else "what they return"
+
+
+def _skeleton(result: Any) -> list[Any]:
+    return [
+        (Output, leaf.index)
+        if type(leaf) is Output
+        else leaf
+        if isinstance(leaf, PLAIN)
+        else Tensor
+        for leaf in leaves(result)
+    ]
+
+
+class Binding:
+    """Holds for one graph of the first member, until a member is edited."""
+
+    def __init__(
+        self,
+        members: Sequence[nn.Module],
+        traces: list[tuple[Capture, Trace]],
+        columns: Sequence[Column],
+        held: dict[int, Tensor],
+    ) -> None:
+        """`held` has the tensors whose replacement would count as an edit."""
+        self.graph, self._size = traces[0][1].graph, len(members)
+        graph, by_members = self.graph, {tuple(map(id, c.members)): c for c in columns}
+        self.columns: dict[int, Column] = {}
+        self._scattered: dict[int, tuple[tuple[Tensor, ...], bool]] = {}
+        """Tensors that are in no column, and whether they are aliases of one."""
+        self._floats: dict[int, Numbers] = {}
+        for index, found in enumerate(zip(*(trace.inputs for _, trace in traces), strict=True)):
+            if column := by_members.get(tuple(map(id, found))):
+                self.columns[index] = column
+            elif index in graph.float_inputs:
+                if len(set(values := [float(value) for value in found])) > 1:
+                    self._floats[index] = Numbers(values)
+            elif not isinstance(found[0], Tensor):
+                if len(set(found)) > 1:
+                    raise Unbatchable("the members differ in a size or an integer: make them equal")
+            elif any(tensor is not found[0] for tensor in found):
+                self._scattered[index] = found, _are_aliases(found)
+                if index in graph.updated or not held.keys() >= set(map(id, found)):
+                    raise Unbatchable(
+                        "forward() reads a tensor that its member does not hold, or updates a "
+                        "buffer that is not stacked: register it, and call stack.to(device)"
+                    )
+        constants = zip(*(trace.graph.constants for _, trace in traces), strict=True)
+        self._constants = {i: Numbers(own) for i, own in enumerate(constants) if len(set(own)) > 1}
+        # What other guards read outside the members is not watched, so they run at every call.
+        rows = {t.graph: row for row, (_, t) in enumerate(traces) if t.graph is not graph}
+        self._apart = [(traces[row][0], members[row], row, own) for own, row in rows.items()]
+
+    def holds(self, first: Trace, call: Call) -> bool:
+        for capture, member, row, graph in self._apart:
+            trace = capture.recall(member, call)
+            if trace is None or trace.graph is not graph or not self._has_floats(trace, row, first):
+                return False
+        return self._has_floats(first, 0, first)
+
+    def _has_floats(self, trace: Trace, row: int, first: Trace) -> bool:
+        return all(
+            float(trace.inputs[i])
+            == (self._floats[i].all[row] if i in self._floats else first.inputs[i])
+            for i in self.graph.float_inputs
+        )
+
+    def program(
+        self, first: Trace, wholes: dict[int, Tensor]
+    ) -> tuple[Callable[..., Any], list[Any]]:
+        """`wholes` has the arguments that have rows, by the id of the first member's row."""
+        own: dict[int, Any] = {index: column.operand() for index, column in self.columns.items()}
+        own |= self._floats
+        for index, (tensors, are_aliases) in self._scattered.items():
+            if not are_aliases or any(map(requires_grad, tensors)):
+                own[index] = torch.stack(tensors)
+        if wholes:
+            own |= {i: wholes[id(row)] for i, row in enumerate(first.inputs) if id(row) in wholes}
+        inputs = [own.get(index, value) for index, value in enumerate(first.inputs)]
+        key = self._size, len(inputs), tuple(own), tuple(self._constants)
+        inputs += self._constants.values()
+        if key not in self.graph.programs:
+            differ = [index in own for index in range(len(first.inputs))]
+            program = rewritten(self.graph, self._size, differ, self._constants)
+            _Rehearsal(program).rehearse(inputs, self.graph.updated)
+            self.graph.programs[key] = program.forward
+        return self.graph.programs[key], inputs
+
+    def draws(self) -> bool:
+        return bool(self._constants) or any(map(draws, self.graph.nodes))
+
+
+def _are_aliases(tensors: Sequence[Tensor]) -> bool:
+    return all(is_dense(tensor) and tensor.is_set_to(tensors[0]) for tensor in tensors)
+
+
+class _Rehearsal(fx.Interpreter):
+    """A program's first run, which leaves no trace. Each value must have one member's form."""
+
+    def rehearse(self, inputs: list[Any], updated: list[int]) -> None:
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        self.extra_traceback = False
+        try:
+            with torch.no_grad(), torch.random.fork_rng({t.device for t in tensors if t.is_cuda}):
+                self.run(*(v.clone() if i in updated else v for i, v in enumerate(inputs)))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            text = str(error).strip().partition("\n")[0]
+            raise Unbatchable(
+                f"{self._operator} cannot be batched with these operands ({text}): write it with "
+                "other operators, or apply it to the stack's result"
+            ) from error
+
+    def run_node(self, n: fx.Node) -> Any:
+        self._operator = n.meta.get("operator", "an operator")
+        found, one = super().run_node(n), example(n)
+        if isinstance(found, Tensor) and isinstance(one, Tensor) and "operator" in n.meta:
+            sizes = zip(found.shape[n.meta["has_rows"] :], one.shape, strict=True)
+            if found.dtype != one.dtype or any(type(b) is int and a != b for a, b in sizes):
+                raise TypeError(f"it gives {found.dtype} of shape {tuple(found.shape)}")
+        return found
