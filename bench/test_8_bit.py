@@ -10,7 +10,7 @@ import peers
 import pytest
 import torch
 from tensors import DEVICE, Field
-from timing import Entrant
+from timing import ON_AVX2, Entrant
 from torch import nn
 from torch.optim import swa_utils
 from torch.optim.lr_scheduler import LambdaLR
@@ -41,14 +41,14 @@ def assert_is_8_bit(optimizer):
 
 
 @pytest.mark.parametrize(
-    ("weights", "peer", "target"),
+    ("weights", "peer", "targets"),
     [
-        ("bfloat16", "torch fused", 2.5),
-        ("bfloat16", "torch.compile", 2),
-        ("float32", "torch fused", 1.7),
+        ("bfloat16", "torch fused", (1.7 if ON_AVX2 else 2.5, 3)),
+        ("bfloat16", "torch.compile", (2, 2)),
+        ("float32", "torch fused", (1.4 if ON_AVX2 else 1.7, 1.7)),
     ],
 )
-def test_8_bit_against_float32(race, pytestconfig, weights, peer, target):
+def test_8_bit_against_float32(race, pytestconfig, weights, peer, targets):
     if peer == "torch.compile" and pytestconfig.getoption("--compile") == "none":
         pytest.skip("--compile none")
     shapes, dtype = list(SINGLE["gpt2_small"].values()), getattr(torch, weights)
@@ -61,7 +61,7 @@ def test_8_bit_against_float32(race, pytestconfig, weights, peer, target):
         if peer == "torch fused"
         else peers.compiled(theirs, [theirs.params], [], CLIP),
     }
-    race(entrants, 4 * dtype.itemsize + 4, (target, target), tolerance=0.1)
+    race(entrants, 4 * dtype.itemsize + 4, targets, tolerance=0.1)
     assert_is_8_bit(optimizer)
 
 

@@ -62,7 +62,7 @@ def test_population(race, pytestconfig, name, sync):
     if name == "small_mlps":
         race(entrants, 32, (7, 10), ("fastest", "eager"), optimizer)
     else:
-        race(entrants, 32, (2.5, 2) if ratio else (2, 1.6), optimizer=optimizer)
+        race(entrants, 32, (2.5, 2.5) if ratio else (2, 1.6), optimizer=optimizer)
 
 
 def adamw_race(config, name, clip):

@@ -6,7 +6,7 @@ import peers
 import pytest
 import torch
 from tensors import DEVICE, Field
-from timing import Entrant
+from timing import ON_AVX2, Entrant
 from workloads import SINGLE, mlp
 
 import mmopt
@@ -35,7 +35,8 @@ def test_bfloat16(race, peer):
     step = peers.clipped(peer_for(peer, theirs.params), theirs.params, 1e4)
     target = {"torch float32": 2.3, "torch bfloat16": 1.25}.get(peer, 2)
     entrants = {"mmopt": Entrant(optimizer.step, field), peer: Entrant(step, theirs)}
-    race(entrants, 16, (target, target), optimizer=optimizer, tolerance=0.05)
+    on_cpu = 2.1 if ON_AVX2 and peer == "torch float32" else target
+    race(entrants, 16, (on_cpu, target), optimizer=optimizer, tolerance=0.05)
 
 
 def test_bytes_per_parameter(note):

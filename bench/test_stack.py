@@ -20,6 +20,7 @@ from mmopt.cli.stock import StockStep
 CLIP = 1.0
 # A large eps keeps rounding from deciding the sign of an update, so the entrants can be compared.
 ADAMW = {"lr": 1e-3, "eps": 1e-4, "weight_decay": 0.01}
+STOCK_ADAMW = ADAMW | {"capturable": DEVICE == "cuda"}
 
 
 def mlp(widths, batch):
@@ -94,7 +95,9 @@ def stacked(models, inputs, targets, compiled=False):
 
 def looped(models, inputs, targets, stock):
     if stock:
-        update = StockStep([list(model.parameters()) for model in models], [], CLIP, 0, 0, **ADAMW)
+        update = StockStep(
+            [list(model.parameters()) for model in models], [], CLIP, 0, 0, **STOCK_ADAMW
+        )
         optimizer = update.optimizer
     else:
         update = optimizer = multi_model({str(row): model for row, model in enumerate(models)})
@@ -113,7 +116,7 @@ def looped(models, inputs, targets, stock):
 
 def vmapped(models, inputs, targets, compiled=False):
     params, buffers = stack_module_state(models)
-    optimizer = torch.optim.AdamW(params.values(), fused=True, **ADAMW)
+    optimizer = torch.optim.AdamW(params.values(), fused=True, **STOCK_ADAMW)
 
     def forward():
         rows = vmap(lambda *state: functional_call(models[0], state, inputs))(params, buffers)

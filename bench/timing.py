@@ -14,6 +14,9 @@ from tensors import DEVICE, Field
 
 from mmopt.cli.stopwatch import seconds, wait
 
+ON_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+"""Such a CPU has half the lanes, so narrow formats have lower targets on it."""
+
 
 @dataclass
 class Entrant:

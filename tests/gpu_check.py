@@ -25,8 +25,6 @@ NATIVE_SOURCES = (
 )
 DIGEST_LINES = 59
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-HEADLINES = "gpt2_small or four_models or small_mlps"
-BFLOAT16 = "test_bfloat16[torch"
 
 
 class Part(NamedTuple):
@@ -73,10 +71,9 @@ PARTS = {
     ),
     "memcheck": sanitized("memcheck", "cuda,triton"),
     "racecheck": sanitized("racecheck", "cuda"),
-    "bfloat16": timed(40, "bench", BFLOAT16),
-    "headlines": timed(110, "bench/test_adamw.py", HEADLINES),
-    "more-adamw": timed(400, "bench/test_adamw.py", f"not ({HEADLINES})"),
-    "other-benchmarks": timed(400, "bench", f"not test_adamw.py and not {BFLOAT16}"),
+    "table": Part(150, [sys.executable, "bench/gpu_table.py"], is_timed=True),
+    "more-adamw": timed(400, "bench", "test_adamw.py"),
+    "other-benchmarks": timed(400, "bench", "not test_adamw.py"),
 }
 BY_DEFAULT = ["build", *list(PARTS)[:-2]]
 
@@ -144,7 +141,8 @@ class Check:
     def part(self, name):
         seconds, command, is_timed = PARTS[name]
         results = [f"--out={self.out / name}"] * is_timed
-        path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+        folders = [SITE, ROOT / "bench"] if is_timed else [SITE]
+        path = os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
         threads = {} if is_timed else {"OMP_NUM_THREADS": "1"}
         outcome = self.run(
             name, seconds, command + results, PYTHONPATH=path, PYTHONSAFEPATH="1", **threads
@@ -162,7 +160,7 @@ def left_undone(outcome):
     """What a part that exited with 0 failed to do."""
     if outcome.name == "doctor":
         return "a backend cannot run" if "cannot run" in outcome.log else None
-    return None if re.search(r"\d+ passed", outcome.log) else "nothing ran"
+    return None if re.search(r"\d+ passed|\n\|---", outcome.log) else "nothing ran"
 
 
 def headline(outcome):
@@ -178,7 +176,8 @@ def details(outcome):
         return re.findall(r"^(?:torch \d|GPUs|.*cannot run|.*WRONG).*", outcome.log, re.M)
     errors = re.findall(r"^(?:FAILED|ERROR|=+ (?:Invalid|Error)|.*\berror:).*", outcome.log, re.M)
     told = (errors or outcome.log.splitlines()[-1:])[:3] if outcome.problem else []
-    return told + (table[0].splitlines() if table else [])
+    rows = table[0].splitlines() if table else re.findall(r"^\| .*", outcome.log, re.M)
+    return told + rows
 
 
 def digest(outcomes, out):
@@ -187,7 +186,7 @@ def digest(outcomes, out):
     for outcome in outcomes:
         shown = details(outcome)[:room]
         room -= len(shown)
-        lines += [headline(outcome), *(f"    {line}"[:160] for line in shown)]
+        lines += [headline(outcome), *(f"    {line}"[:200] for line in shown)]
     return "\n".join([*lines, f"Logs and results are in {out}"])
 
 

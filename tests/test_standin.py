@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import ROOT, run_python
 
 pytestmark = pytest.mark.standin
 
@@ -49,3 +50,19 @@ def test_calls_are_counted():
     with counting() as calls:
         assert (value + 1).sum().item() == 6
     assert (calls.kernels, calls.copies, calls.waits) == (2, 1, 1)
+
+
+def test_every_row_of_the_gpu_table_is_checked_graphed_and_timed():
+    """With no patience, only torch's own steps are peers."""
+    program = """
+from gpu_table import ROWS, entrants_of, markdown, timed
+results = {}
+for title, make in ROWS.items():
+    steps, left_out = entrants_of(row := make(small=True), patience=0)
+    results[title] = timed(row, steps, small=True) | {"left_out": left_out}
+    assert {"mmopt, graphed", results[title]["baseline"] + ", graphed"} <= steps.keys()
+print(markdown(results))
+"""
+    table = run_python("-c", program, cwd=ROOT / "bench").stdout
+    assert table.count("\n| ") == 7
+    assert "torch.compile is left out (OutOfTime)" in table
