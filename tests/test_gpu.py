@@ -56,6 +56,21 @@ def test_queued_steps_keep_their_own_options_and_gradients(target, on_side, comp
     assert (param == -sum(lr * (1 + lr % 2) for lr in range(1, 41))).all()
 
 
+def test_the_driver_copies_the_largest_pageable_arguments_before_the_next_step(target):
+    """Up to 64 KB are sent from pageable memory, which the host overwrites at its next step."""
+    sizes = [descending(target, count)[1]._engine.plan.args.host.nbytes for count in (0, 1)]
+    param, optimizer = descending(target, (2**16 - sizes[0]) // (sizes[1] - sizes[0]))
+    arguments = optimizer._engine.plan.args.host
+    assert 2**16 - 1024 < arguments.nbytes <= 2**16
+    assert not arguments.is_pinned()
+    stall()
+    for lr in range(2, 10):
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+    assert not torch.cuda.current_stream().query(), "a copy waited for the GPU"
+    assert (param == -sum(range(1, 10))).all()
+
+
 @pytest.mark.parametrize("how", ["replaced", "deleted"])
 def test_tables_outlive_the_steps_that_another_stream_has_queued(target, how):
     param, optimizer = descending(target)

@@ -1,6 +1,7 @@
 """Every rule on the GPU beside the same rule on the CPU. It needs no other library's optimizers."""
 
 import pytest
+import standin
 import torch
 from helpers import copies, give_grads, make_params, multi, params_of
 from reference import assert_near, wide
@@ -25,6 +26,12 @@ def other_options(name):
     if name == "fusedlamb":
         del options["amsgrad"]  # which it refuses
     return {key: value for key, value in options.items() if key in kind.signature.parameters}
+
+
+@pytest.fixture(autouse=True)
+def runs_gpu_code(target):
+    if standin.runs_cpu_kernels() and target.backend != "torch":
+        pytest.skip("on the stand-in this would compare the CPU's kernels with themselves")
 
 
 def compare(target, make, models):

@@ -9,5 +9,12 @@ values from it, and its timings mean nothing.
 """
 
 import os
+from importlib import import_module
 
 ACTIVE = "MMOPT_STANDIN" in os.environ
+
+
+def runs_cpu_kernels():
+    """Whether the CPU's kernels give the values of mmopt's GPU kernels, as `kernels.py` has them
+    do. A driver that executes GPU code takes that file's place."""
+    return ACTIVE and hasattr(import_module(".kernels", __name__), "Launcher")
