@@ -70,7 +70,7 @@ endfunction()
 add_instruction_set(baseline)
 # Sanitizers see every access of the baseline build, but not the masked ones of AVX-512.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND NOT MMOPT_CHECKED)
-  target_compile_definitions(_cpu PRIVATE MMOPT_X86)
+  target_compile_definitions(common INTERFACE $<$<COMPILE_LANGUAGE:CXX>:MMOPT_X86>)
   add_instruction_set(avx2 -mavx2)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()

@@ -37,6 +37,12 @@ def test_all_instruction_sets_give_the_same_bits():
     assert [digests for _, *digests in older] == [expected] * 2
 
 
+def test_tritons_interpreter_runs_a_population_as_it_is_shipped():
+    pytest.importorskip("triton")
+    program, hidden = ROOT / "tests/programs/shipped_interpreter.py", {"CUDA_VISIBLE_DEVICES": ""}
+    assert run_python(program, TRITON_INTERPRET="1", **hidden).stdout.split() == ["ok"] * 4
+
+
 @rule("a", "b", Scalar("count_of_positives"))
 def odd(x, lr=0.5, flag=True):
     """Swaps its slots, keeps an old weight, and mixes conditions of both kinds."""

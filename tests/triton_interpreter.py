@@ -10,7 +10,6 @@ tl = interpreter.tl
 
 def install():
     _patch_the_language_once()
-    _label_comparisons_as_boolean()
     _remember_types()
     # This would repeat all integer arithmetic in 64 bits, for assertions that are never made.
     builder = interpreter.interpreter_builder
@@ -30,20 +29,6 @@ def _patch_the_language_once():
     tl.multiple_of = _checked_multiple_of
     unchanged = SimpleNamespace(restore=lambda: None)
     interpreter._patch_lang = lambda function: unchanged
-
-
-def _label_comparisons_as_boolean():
-    """The interpreter labels a comparison with its operands' type, and casts it to that type when
-    it broadcasts. From 3.9 on it then refuses the result as a mask."""
-    binary_op = interpreter.InterpreterBuilder.binary_op
-
-    def relabelled(*arguments):
-        result = binary_op(*arguments)
-        if result.data.dtype == bool:
-            result.dtype = tl.int1
-        return result
-
-    interpreter.InterpreterBuilder.binary_op = relabelled
 
 
 def _remember_types():

@@ -8,6 +8,13 @@ HAS_PTX = tl.constexpr(not torch.version.hip and not triton.knobs.runtime.interp
 
 
 @triton.jit
+def as_mask(condition: tl.tensor) -> tl.tensor:
+    """Costs nothing when compiled. The interpreter gives a scalar comparison its operands' type,
+    broadcasts it as that, and then cannot use it as a mask."""
+    return tl.full((), 1, tl.int1) & condition
+
+
+@triton.jit
 def rough_reciprocal(x: tl.tensor) -> tl.tensor:
     """Triton's own division takes five more instructions, to care for subnormals."""
     if HAS_PTX:

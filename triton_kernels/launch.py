@@ -22,7 +22,7 @@ from mmopt.rules.stages import identity
 from mmopt.rules.tuned import TUNED
 
 from . import tile
-from .columns import CODED
+from .columns import CODED, POSITIVE
 from .decide import decide_kernel
 from .prepare import TENSORS_PER_PROGRAM, prepare_kernel
 from .spec import Spec
@@ -88,6 +88,7 @@ def _spec(rule: Rule, fields: dict[str, int], context: Context) -> Spec:
         out_formats=context.buffer_formats if roles & Role.TO_BUFFER else grads,
         slot_formats=slots,
         has_codes=any(formats & CODED for formats in slots),
+        deciding_format=POSITIVE if traits.coded_slots & traits.positive_slots else CODED,
         has_masters=any(masters),
         always_masters=all(masters) and bool(roles & Role.COUNTS),
         has_noise=any(s.noise for s in storages) and bool(traits.slots or not traits.stores_grad),
@@ -149,10 +150,10 @@ class Launcher:
             self._compiled[key] = compiled[grid], arguments
 
     def _needs_register_limit(self) -> bool:
-        """Four programs of these fit a multiprocessor, but from Triton 3.9 only if it is told."""
+        """Four programs of these fit a multiprocessor, but from Triton 3.8 only if it is told."""
         spec, variants = self._spec, (Variant.FLOAT32, Variant.BFLOAT16_INT8)
         is_lean = self._rule in TUNED.values() and not (spec.shares or spec.syncs or spec.averages)
-        is_new = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+        is_new = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
         return is_lean and is_new and self._fields["variant"] in variants and not torch.version.hip
 
     def _tile_pass(self, kind: Any, function: str, stream: int) -> None:

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from . import columns as col
-from .codes import INFINITY, decode, encode, largest, size_of
-from .instructions import top_byte
+from .codes import INFINITY, bits_to_trade, decode, encode, needs_care
+from .instructions import as_mask, top_byte
 from .operand import address_of, format_of
 from .rounding import bits_of, draw, float_of, join_halves, nearest_float16, truncate_after, word
 from .storage import Elements, has_format, load, read, store, write
@@ -120,7 +120,9 @@ def _ranges(
     start = address_of(_task_word(m, col.TASK.WIDTH + SPEC.slots + NUMBER))
     blocks = tl.arange(0, at.lanes.shape[0])[:, None, None]
     pointer = start.to(tl.pointer_type(tl.int32)) + at.first // col.BLOCK + blocks
-    return pointer, is_coded & (at.first + blocks * col.BLOCK < _task_word(m, col.TASK.NUMEL))
+    return pointer, as_mask(is_coded) & (
+        at.first + blocks * col.BLOCK < _task_word(m, col.TASK.NUMEL)
+    )
 
 
 @triton.jit
@@ -180,7 +182,7 @@ def load_operands(
         x += (load(slot, at, SPEC.slot_formats[i], ALIGNED),)  # type: ignore[assignment]
         if SPEC.slot_formats[i] & col.CODED:
             code, ranges, listed = _fetch_codes(m, at, i, SPEC, ALIGNED)
-            marks |= listed
+            marks |= listed & (col.CODES.SPECIAL if SPEC.slot_formats[i] & col.POSITIVE else 0xFFFF)
         else:
             code, ranges = slot, slot  # unused, but they keep the places of the others
         fetched += (code, ranges)  # type: ignore[assignment]
@@ -189,11 +191,34 @@ def load_operands(
     if SPEC.has_codes:
         if not ALIGNED:
             x = _decoded(m, x, fetched, SPEC, True)
-        elif tl.max(marks & col.CODES.SPECIAL) == 0:
+        elif tl.max(marks) == 0:
             x = _decoded(m, x, fetched, SPEC, False)
         else:
             x = _decoded(m, x, fetched, SPEC, True)
     return x
+
+
+@triton.jit
+def _traded(
+    m: Members, x: "tuple[tl.tensor, ...]", at: Elements, SPEC: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The bits of mantissa that each slot trades for reach. Signed ones follow second moments."""
+    common = word(0).to(tl.int32)
+    own = ()
+    for i in tl.static_range(tl.constexpr(SPEC.slots)):
+        bits = common
+        if SPEC.slot_formats[i] & SPEC.deciding_format:
+            slot = _operand(m, col.TASK.WIDTH + i, col.FLAGS.STEPS)
+            is_coded = _is_coded(slot, SPEC.slot_formats[i])
+            pointer, exists = _ranges(m, is_coded, at, i, SPEC)
+            value, old = tl.where(at.in_range, x[2 + i], 0.0), tl.load(pointer, exists, other=0)
+            bits = bits_to_trade(value, x[1], old, SPEC.slot_formats[i] & col.POSITIVE)
+            common = tl.maximum(common, tl.where(is_coded, bits, 0))
+        own += (bits,)  # type: ignore[assignment]
+    traded = ()
+    for i in tl.static_range(tl.constexpr(SPEC.slots)):
+        traded += (own[i] if SPEC.slot_formats[i] & SPEC.deciding_format else common,)  # type: ignore[assignment]
+    return traded
 
 
 @triton.jit
@@ -205,12 +230,15 @@ def _store_codes(
     ALIGNED: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:
+    if CAREFUL:
+        traded = _traded(m, x, at, SPEC)
     for i in tl.static_range(tl.constexpr(SPEC.slots)):
         if SPEC.slot_formats[i] & col.CODED:
             # Aligned blocks are whole.
             value = x[2 + i] if ALIGNED else tl.where(at.in_range, x[2 + i], 0.0)
             noise = _noise(m, word(0), at, 1 + i)
-            code, ranges = encode(value, noise, SPEC.slot_formats[i] & col.POSITIVE, CAREFUL)
+            bits = traded[i] if CAREFUL else word(0).to(tl.int32)
+            code, ranges = encode(value, bits, noise, SPEC.slot_formats[i] & col.POSITIVE, CAREFUL)
             slot = _operand(m, col.TASK.WIDTH + i, col.FLAGS.STEPS)
             is_coded = _is_coded(slot, SPEC.slot_formats[i])
             write(slot, top_byte(code, ALIGNED), is_coded, at, 8, ALIGNED)
@@ -228,17 +256,21 @@ def store_state(
     if SPEC.stores_grad:
         out = _operand(m, col.TASK.OUT, col.FLAGS.STEPS)
         store(out, x[1], word(0) != 0, word(0), at, SPEC.out_formats, ALIGNED)
-    most = word(0)
+    careful = word(0) != 0
     for i in tl.static_range(tl.constexpr(SPEC.slots)):
         slot = _operand(m, col.TASK.WIDTH + i, col.FLAGS.STEPS)
         noise = _noise(m, word(0), at, 1 + i)
         store(slot, x[2 + i], _is_stochastic(m, SPEC), noise, at, SPEC.slot_formats[i], ALIGNED)
         if SPEC.slot_formats[i] & col.CODED:
-            most = tl.maximum(most, largest(size_of(x[2 + i], SPEC.slot_formats[i] & col.POSITIVE)))
+            careful |= needs_care(
+                x[2 + i],
+                SPEC.slot_formats[i] & col.POSITIVE,
+                SPEC.slot_formats[i] & SPEC.deciding_format,
+            )
     if SPEC.has_codes:
         if not ALIGNED:
             _store_codes(m, x, at, SPEC, ALIGNED, True)
-        elif tl.max(most) < INFINITY:
+        elif tl.max(careful.to(tl.int32)) == 0:
             _store_codes(m, x, at, SPEC, ALIGNED, False)
         else:
             _store_codes(m, x, at, SPEC, ALIGNED, True)
@@ -251,7 +283,10 @@ def average(m: Members, at: Elements, SPEC: tl.constexpr, ALIGNED: tl.constexpr)
         tl.debug_barrier()  # another thread may have stored what this one now loads
         mean = _operand(m, col.TASK.AVERAGE, col.FLAGS.AVERAGES)
         old = float_of(read(mean, mean != 0, at, 32, ALIGNED))
-        new = old + factor(m, col.FACTORS.AVERAGE_RATE, SPEC) * (
-            load_param(m, at, SPEC, ALIGNED) - old
-        )
+        rate = factor(m, col.FACTORS.AVERAGE_RATE, SPEC)
+        change = rate * (load_param(m, at, SPEC, ALIGNED) - old)
+        # A change below half the last bit would be lost, so up to that much noise is added to it.
+        dither = (tl.load(m.task + col.TASK.KEY) >> 32).to(tl.int32).to(tl.float32) * 2.0**-55
+        noise = tl.where(change != 0, float_of(bits_of(old) & INFINITY) * dither, 0.0)
+        new = old + (change + noise)
         write(mean, bits_of(new), mean != 0, at, 32, ALIGNED)

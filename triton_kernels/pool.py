@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from . import columns as col
-from .instructions import rough_reciprocal
+from .instructions import as_mask, rough_reciprocal
 from .member import Members, factor, factors_of, has, load_grad, load_param
 from .operand import words
 from .rounding import bits_of, float_of
@@ -219,7 +219,7 @@ def received(bucket: Bucket, at: Elements, WEIGHTS: tl.constexpr, ALIGNED: tl.co
 def blend(x: tl.tensor, target: tl.tensor, ratio: tl.tensor) -> tl.tensor:
     """A value with no target stays as it is, and so does an infinite one."""
     moved = x + ratio * (target - x)
-    return tl.where((moved == moved) & (ratio != 0), moved, x)
+    return tl.where((moved == moved) & as_mask(ratio != 0), moved, x)
 
 
 @triton.jit

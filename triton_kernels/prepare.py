@@ -94,8 +94,12 @@ def prepare_kernel(
     averaged = tl.load(
         row + col.TENSOR.AVERAGE_WEIGHT, present & _has(roles, col.ROLE.AVERAGES), other=0
     )
-    average_weight = 1 + number_at(launch, options + col.RATES.EMA_DECAY) * load_number(averaged)
-    store_number(averaged, average_weight, stores)
+    old_weight = load_number(averaged)
+    average_weight = 1 + number_at(launch, options + col.RATES.EMA_DECAY) * old_weight
+    nudge = tl.where(average_weight == old_weight, average_weight * 2.0**-30, 0.0)
+    store_number(averaged, average_weight - nudge, stores)
+    seed = average_weight.to(tl.int64, bitcast=True).to(tl.uint32)
+    keys = scramble(seed, word(col.NOISE.SYNC)).to(tl.int64) << 32
 
     buffer, buffered = tl.load(member + col.MEMBER.BUFFER), _has(roles, col.ROLE.FROM_BUFFER)
     source = tl.where(buffered, buffer, tl.where(has_grad, grad, 0))
@@ -126,9 +130,9 @@ def prepare_kernel(
             count != 0, scalars[0].to(tl.int64), salt.to(tl.int64) + col.NOISE.SALTED
         )
         key = _noise_key(row, counter, present & (noise != 0)).to(tl.int64)
-        tl.store(
-            task + col.TASK.KEY, key + tl.load(launch + col.LAUNCH.SALT) * col.NOISE.STRIDE, live
-        )
+        key += tl.load(launch + col.LAUNCH.SALT) * col.NOISE.STRIDE
+        keys |= key.to(tl.uint32).to(tl.int64)
+    tl.store(task + col.TASK.KEY, keys, live)
     tl.store(task + col.TASK.PARAM, param, live)
     tl.store(task + col.TASK.GRAD, source, live)
     tl.store(task + col.TASK.NUMEL, tl.load(row + col.TENSOR.NUMEL), live)

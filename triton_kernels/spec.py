@@ -23,6 +23,8 @@ class Spec(NamedTuple):
     slot_formats: tuple[int, ...] = ()
     """None at all for a slot that no tensor has, which then takes no registers."""
     has_codes: bool = False
+    deciding_format: int = 0
+    """The bit of the 8-bit format whose slots decide how far a block reaches."""
     has_masters: bool = False
     always_masters: bool = False
     has_noise: bool = False

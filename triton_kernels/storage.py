@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from . import columns as col
-from .instructions import as_high_half
+from .instructions import as_high_half, as_mask
 from .operand import address_of, format_of
 from .rounding import bits_of, float_of, from_float16, to_bfloat16, to_float16
 
@@ -39,7 +39,8 @@ def _locate(
 def read(
     operand: tl.tensor, wanted: tl.tensor, at: Elements, BITS: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(_locate(operand, at, BITS, ALIGNED), at.in_range & wanted, other=0).to(tl.uint32)
+    mask = at.in_range & as_mask(wanted)
+    return tl.load(_locate(operand, at, BITS, ALIGNED), mask, other=0).to(tl.uint32)
 
 
 @triton.jit
@@ -51,7 +52,7 @@ def write(
     BITS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    tl.store(_locate(operand, at, BITS, ALIGNED), bits, at.in_range & wanted)
+    tl.store(_locate(operand, at, BITS, ALIGNED), bits, at.in_range & as_mask(wanted))
 
 
 @triton.jit

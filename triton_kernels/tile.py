@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from . import columns as col
+from .instructions import as_mask
 from .member import (
     Members,
     average,
@@ -69,7 +70,7 @@ def _finish(
     store_param(
         m,
         blend(x, target, ratio),
-        has(m, col.FLAGS.STEPS) | (ratio != 0),
+        has(m, col.FLAGS.STEPS) | as_mask(ratio != 0),
         offset,
         at,
         SPEC,

@@ -32,6 +32,10 @@ static inline bool is_alone(const Launch& launch) {
   return launch.bucket_size == 1 && !launch.pool;
 }
 
+// Such a rule takes sums and stores nothing, so it needs no kernel to update.
+template <class Rule>
+constexpr bool kOnlyMeasured = Rule::kSums && !Rule::kSlots && !Rule::kWritesParam;
+
 // Calls `body` with `variant` as a constant, or with kAny if it is not among `kVariants`.
 template <int... kVariants, class Body>
 void with_variant_among(int64_t variant, const Body& body) {

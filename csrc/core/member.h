@@ -121,12 +121,24 @@ class Member {
     param.store(at, value, stochastic(), draws.take(0));
   }
 
-  // Slot i of one block, whose `packs` this worker has at `cursor(0)` and on.
+  // The 8-bit slots of one block, whose `packs` this worker has at `cursor(0)` and on. Signed slots
+  // take the reach of the second moments, or their rounding could be divided by a far smaller root.
   template <class Cursors>
-  MMOPT_INLINE void store_codes(int i, const Operands* x, int packs, Cursors cursor,
+  MMOPT_INLINE void store_codes(const Operands* x, int packs, Cursors cursor,
                                 const Hashes& hashes) const {
-    if (is_positive(i)) return store_codes<PositiveCodes>(i, x, packs, cursor, hashes);
-    store_codes<SignedCodes>(i, x, packs, cursor, hashes);
+    constexpr bool kSignedDecide = !(Rule::kCodedSlots & Rule::kPositiveSlots);
+    int traded = 0;
+    MMOPT_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      if (!is_coded(i) || !is_positive(i)) continue;
+      const int own = store_slot<PositiveCodes, true>(i, x, packs, cursor, hashes, 0);
+      traded = own > traded ? own : traded;
+    }
+    MMOPT_UNROLL
+    for (int i = 0; i < kSlots; ++i) {
+      if (!is_coded(i) || is_positive(i)) continue;
+      store_slot<SignedCodes, kSignedDecide>(i, x, packs, cursor, hashes, traded);
+    }
   }
 
   MMOPT_INLINE bool is_coded(int i) const {
@@ -165,11 +177,18 @@ class Member {
            uint64_t(element) / kBlock;
   }
 
-  template <class Codec, class Cursors>
-  MMOPT_INLINE void store_codes(int i, const Operands* x, int packs, Cursors cursor,
-                                const Hashes& hashes) const {
+  // Returns the bits that it traded, which are those given unless it `kDecides`.
+  template <class Codec, bool kDecides, class Cursors>
+  MMOPT_INLINE int store_slot(int i, const Operands* x, int packs, Cursors cursor,
+                              const Hashes& hashes, int traded) const {
     const auto value = [&](int pack) { return cursor(pack).zero_beyond(x[pack].slots[i]); };
-    const uint32_t range = range_of<Codec>(value, packs);
+    const Extent extent = extent_of<Codec, kDecides>(value, packs);
+    if (kDecides && MMOPT_UNLIKELY(extent.most - extent.least > Codec::kReach)) {
+      const int for_idle = Codec::traded_for_idle(*range_at(i, cursor(0).first), extent.most);
+      const auto gradient = [&](int pack) { return x[pack].grad; };
+      traded = bits_to_trade<Codec>(value, gradient, packs, extent.most, for_idle);
+    }
+    const uint32_t range = Codec::range_of(extent, traded) | extent.special;
     if (cursor(0).first % kBlock == 0 && cursor(0).remaining > 0) {
       *range_at(i, cursor(0).first) = range;
     }
@@ -177,6 +196,7 @@ class Member {
       const Cursor at = cursor(pack);
       store8(slot(i).address, at, Codec::encode(value(pack), range, draws(at, hashes).take(1 + i)));
     }
+    return traded;
   }
 };
 

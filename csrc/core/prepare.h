@@ -106,8 +106,12 @@ MMOPT_INLINE void prepare_member(const Launch& launch, int64_t index, bool commi
   double average_weight = 1;
   if (averages) {
     const double decay = number_at(launch, row.options + Rates::kEmaDecay);
-    average_weight += decay * load_number(row.average_weight);
-    if (commit) store_number(row.average_weight, average_weight);
+    const double old = load_number(row.average_weight);
+    average_weight += decay * old;
+    // Its bits seed the average's rounding, since not every tensor has a count to resume from. So
+    // it must never stand still.
+    const double nudge = average_weight == old ? 1 - 0x1p-30 : 1;
+    if (commit) store_number(row.average_weight, average_weight * nudge);
   }
 
   const bool buffered = roles & Role::kFromBuffer;
@@ -133,7 +137,10 @@ MMOPT_INLINE void prepare_member(const Launch& launch, int64_t index, bool commi
     const uint32_t counter = count ? int64_t(step) : Noise::kSalted + int64_t(salt);
     key = noise_key(row, counter) + uint32_t(launch.salt) * Noise::kStride;
   }
-  task.row() = TaskRow{row.param, grad, row.numel, flags, key, row.master, row.average, out};
+  uint64_t seed;
+  memcpy(&seed, &average_weight, sizeof(seed));
+  const int64_t keys = uint64_t(scramble(uint32_t(seed), Noise::kSync)) << 32 | key;
+  task.row() = TaskRow{row.param, grad, row.numel, flags, keys, row.master, row.average, out};
   task.factors = {float(prescaled ? scale / kPrescale : scale),
                   float(global<const ModelArgs>(launch.model_args)[row.model].weight),
                   float(model.share), averages ? float(1 / average_weight) : 0};

@@ -60,22 +60,17 @@ class Tile {
     share();
     if (kPeers && launch_.roles & Role::kSyncs && float(decided().sync)) due_ |= kSyncs;
     // A CPU gathers each weight while it is in L1. A GPU has no registers for the sums until later.
-    const bool gathers_early = gathers() && !pool_.holds(0);
+    const bool gathers_early = !kOnGpu && gathers();
     if (gathers_early) pool_.start_weights(walk_);
     for_each_member([&](const Tensor& member, int /*index*/, int turn) {
       if (member.has(TensorFlags::kSteps)) step(member, turn);
       if (gathers_early) gather_weight(member, turn);
-      if (is_due(kSyncs) || !found_again(member, turn).has(TensorFlags::kAverages)) return;
-      average(index_of(turn));
     });
-    if (!is_due(kSyncs)) return;
-    if (gathers()) {
-      if (!gathers_early) gather_weights();
-      pool_.combine_weights(walk_);
-    } else {
-      receive(true);
-    }
-    blend_weights();
+    if (is_due(kSyncs)) sync();
+    if (!(launch_.roles & Role::kAverages)) return;
+    for_each_member([&](const Tensor& member, int /*index*/, int /*turn*/) {
+      if (member.has(TensorFlags::kAverages)) average(member);
+    });
   }
 
   // Writes this rank's part of the pool, for an all-reduce to complete.
@@ -270,10 +265,8 @@ class Tile {
         if (writes && holds) pool_.hold(turn, x[k].param);
         if (writes && !holds) out.store_param(at, x[k].param, draws);
       }
-      MMOPT_UNROLL
-      for (int i = 0; i < Tensor::kMayHaveCodes * Rule::kSlots; ++i) {
-        if (!member.is_coded(i)) continue;
-        member.store_codes(i, x, packs, [&](int k) { return cursor(first + k); }, hashes);
+      if constexpr (Tensor::kMayHaveCodes) {
+        member.store_codes(x, packs, [&](int k) { return cursor(first + k); }, hashes);
       }
     }
   }
@@ -306,14 +299,20 @@ class Tile {
     for_each_member([&](const Tensor& member, int, int turn) { gather_weight(member, turn); });
   }
 
-  MMOPT_INLINE void blend_weights() {
+  MMOPT_INLINE void sync() {
+    if (gathers()) {
+      if constexpr (kOnGpu) gather_weights();
+      pool_.combine_weights(walk_);
+    } else {
+      receive(true);
+    }
     const float ratio = float(decided().sync);
     for (int pack = 0; pack < walk_.packs(); ++pack) {
       // With no importance at all this is NaN: there is no target.
       const Floats mean = divide<kRough>(pool_.sum(pack), pool_.importance(pack));
       pool_.set_target(pack, pool_.members > 1 ? mean : not_a_number());
     }
-    for_each_member([&](const Tensor& member, int index, int turn) {
+    for_each_member([&](const Tensor& member, int /*index*/, int turn) {
       const bool held = !launch_.pool && pool_.holds(turn);
       const Hashes hashes(walk_, member.key(Noise::kSync));
       for (int pack = 0; member.has(TensorFlags::kWritable) && pack < walk_.packs(); ++pack) {
@@ -325,21 +324,23 @@ class Tile {
         if (!surely_all_below(moved, INFINITY)) moved = select(moved == moved, moved, value);
         member.store_param(at, moved, member.draws(at, hashes, Noise::kSync));
       }
-      if (member.has(TensorFlags::kAverages)) average(index);
     });
   }
 
-  // Of the weight as it was stored, which is still in cache. The task is read again, to spare the
-  // registers that would keep it.
-  MMOPT_INLINE void average(int index) const {
-    const Task<Rule> task = read_only(tasks_ + index);
-    const Tensor member(task);
+  // Of the weight as it was stored, which is still in cache. A change below half the last bit would
+  // be lost, so up to that much noise is added to it.
+  MMOPT_INLINE void average(const Tensor& member) const {
+    const Task<Rule>& task = member.task;
     const Array mean = Array::of<Format::kFloat32>(task.row().average);
     const Floats rate = splat(task.factors.average_rate);
+    const Floats dither = splat(float(int32_t(task.row().key >> 32)) * 0x1p-55f);
     for (int pack = 0; pack < walk_.packs(); ++pack) {
       const Cursor at = walk_.at(pack);
       const Floats old = mean.decode(mean.stream(at));
-      mean.store(at, old + rate * (member.load_param(at) - old), false, words(0));
+      const Floats change = rate * (member.load_param(at) - old);
+      const Floats binade = as_floats(as_words(old) & words(kInfinityBits));
+      const Floats noise = zero_unless(change != splat(0), binade * dither);
+      mean.store(at, old + (change + noise), false, words(0));
     }
   }
 

@@ -120,15 +120,22 @@ MMOPT_INLINE Words high16(Raw raw) {
 MMOPT_INLINE Words low16(Raw raw) {
   return (Words)_mm512_cvtepu16_epi32(_mm512_castsi512_si256((__m512i)raw));
 }
-#else
-// GCC would widen and narrow the halves of a register apart, hence the intrinsics.
+#elif defined(__AVX2__)
+// The load itself copies them to both halves of the register, so one shuffle does the rest. A
+// selector of 0x80 gives a zero byte.
 MMOPT_INLINE Raw fetch16(int64_t address, const Cursor& at) {
-  const Halves halves = read<Halves, uint16_t>(address, at);
-#if defined(__AVX2__)
-  return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
+  return (Words)_mm256_broadcastsi128_si256((__m128i)read<Halves, uint16_t>(address, at));
+}
+
+MMOPT_INLINE Words shuffled(Words bytes, Words selectors) {
+  return (Words)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)selectors);
+}
+
+MMOPT_INLINE Words high16(Raw raw) { return shuffled(raw, lane_numbers() * 0x2020000 + 0x1008080); }
+MMOPT_INLINE Words low16(Raw raw) { return shuffled(raw, lane_numbers() * 0x202 + 0x80800100); }
 #else
-  return __builtin_convertvector(halves, Words);
-#endif
+MMOPT_INLINE Raw fetch16(int64_t address, const Cursor& at) {
+  return __builtin_convertvector(read<Halves, uint16_t>(address, at), Words);
 }
 
 MMOPT_INLINE Words high16(Raw raw) { return raw << 16; }
@@ -158,17 +165,25 @@ MMOPT_INLINE void store32(int64_t address, const Cursor& at, Words bits) {
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-// Each lane must fit 16 bits.
-MMOPT_INLINE __m128i packed(Words bits) {
-  const __m256i both = (__m256i)bits;
-  return _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+// One shuffle gathers the bytes within each half of the register, and another joins the halves.
+template <int kShift>
+MMOPT_INLINE Halves to_halves(Words bits) {
+  const Words selectors = lane_numbers() % 2 * 0x8080808 + 0x5040100 + kShift / 8 * 0x1010101;
+  const __m256i joined = _mm256_permute4x64_epi64((__m256i)shuffled(bits, selectors), 0b1000);
+  return (Halves)_mm256_castsi256_si128(joined);
 }
-MMOPT_INLINE Halves to_halves(Words bits) { return (Halves)packed(bits); }
+
 MMOPT_INLINE Bytes to_bytes(Words bits) {
-  return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(packed(bits), packed(bits)));
+  const __m256i gathered = (__m256i)shuffled(bits, words(0xC080400));
+  const __m256i joined = _mm256_permutevar8x32_epi32(gathered, (__m256i)Words{0, 4});
+  return (Bytes)_mm_cvtsi128_si64(_mm256_castsi256_si128(joined));
 }
 #else
-MMOPT_INLINE Halves to_halves(Words bits) { return __builtin_convertvector(bits, Halves); }
+template <int kShift>
+MMOPT_INLINE Halves to_halves(Words bits) {
+  return __builtin_convertvector(bits >> kShift, Halves);
+}
+
 MMOPT_INLINE Bytes to_bytes(Words bits) { return __builtin_convertvector(bits, Bytes); }
 #endif
 
@@ -178,12 +193,12 @@ MMOPT_INLINE void store_high16(int64_t address, const Cursor& at, Words bits) {
   const __m512i high = _mm512_permutexvar_epi16((__m512i)odd_halves, (__m512i)bits);
   write<uint16_t>(address, at, _mm512_castsi512_si256(high));
 #else
-  write<uint16_t>(address, at, to_halves(bits >> 16));
+  write<uint16_t>(address, at, to_halves<16>(bits));
 #endif
 }
 
 MMOPT_INLINE void store_low16(int64_t address, const Cursor& at, Words bits) {
-  write<uint16_t>(address, at, to_halves(bits & 0xFFFF));
+  write<uint16_t>(address, at, to_halves<0>(bits));
 }
 
 MMOPT_INLINE void store8(int64_t address, const Cursor& at, Words codes) {

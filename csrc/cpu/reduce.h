@@ -30,6 +30,10 @@ MMOPT_INLINE uint32_t smallest_in_block(Words x) {
   return across_lanes(x, [](auto a, auto b) { return smaller(a, b); });
 }
 
+MMOPT_INLINE uint32_t sum_in_block(Words x) {
+  return across_lanes(x, [](auto a, auto b) { return a + b; });
+}
+
 // Adds in 16 lanes whatever the instruction set, so that all give the same bits: in float for 256
 // values at a time and in double beyond, which keeps the sum of 1e8 equal values within 1e-6.
 class Sum {

@@ -11,6 +11,16 @@
 namespace mmopt::MMOPT_TARGET {
 namespace {
 
+// Few x86 CPUs lack AVX2, so for those only the kernel that can do anything is built.
+template <bool kTuned, class Body>
+void with_built_variant(int64_t variant, const Body& body) {
+#if defined(MMOPT_X86) && !defined(__AVX2__)
+  with_variant_among<>(variant, body);
+#else
+  with_variant<kTuned>(variant, body);
+#endif
+}
+
 void sumsq(const Launch& launch, Queue threads) {
   with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, [&](auto variant) {
     parallel_ranges(launch.tile_count, launch.elements, threads, [&](int64_t begin, int64_t end) {
@@ -64,7 +74,7 @@ void each_tile(const Launch& launch, Queue threads, const Pass& pass) {
 #define MMOPT_PASS(call) [&](auto&& tile) __attribute__((always_inline)) { tile.call; }
 
 void pool(const Launch& launch, bool weights, Queue threads) {
-  with_variant<false>(launch.variant, [&](auto variant) {
+  with_built_variant<false>(launch.variant, [&](auto variant) {
     each_tile<rules::identity, variant.value>(launch, threads, MMOPT_PASS(pool_out(weights)));
   });
 }
@@ -72,7 +82,7 @@ void pool(const Launch& launch, bool weights, Queue threads) {
 template <class Rule>
 void measure(const Launch& launch, Queue threads) {
   if constexpr (Rule::kSums > 0) {
-    with_variant<false>(launch.variant, [&](auto variant) {
+    with_built_variant<false>(launch.variant, [&](auto variant) {
       each_tile<Rule, variant.value>(launch, threads, MMOPT_PASS(measure()));
     });
   }
@@ -80,15 +90,17 @@ void measure(const Launch& launch, Queue threads) {
 
 template <class Rule>
 void update(const Launch& launch, Queue threads) {
-  with_variant<Rule::kTuned>(launch.variant, [&](auto variant) {
-    // Only these are bound by arithmetic, and so gain by leaving the pool out.
-    if constexpr (Known<variant.value>::kRough) {
-      if (is_alone(launch)) {
-        return each_tile<Rule, variant.value, false>(launch, threads, MMOPT_PASS(update()));
+  if constexpr (!kOnlyMeasured<Rule>) {
+    with_built_variant<Rule::kTuned>(launch.variant, [&](auto variant) {
+      // Only these are bound by arithmetic, and so gain by leaving the pool out.
+      if constexpr (Known<variant.value>::kRough) {
+        if (is_alone(launch)) {
+          return each_tile<Rule, variant.value, false>(launch, threads, MMOPT_PASS(update()));
+        }
       }
-    }
-    each_tile<Rule, variant.value>(launch, threads, MMOPT_PASS(update()));
-  });
+      each_tile<Rule, variant.value>(launch, threads, MMOPT_PASS(update()));
+    });
+  }
 }
 
 }  // namespace

@@ -35,6 +35,10 @@ MMOPT_INLINE uint32_t smallest_in_block(const Words& x) {
   return across_block_of_codes(x, [](uint32_t a, uint32_t b) { return min(a, b); });
 }
 
+MMOPT_INLINE uint32_t sum_in_block(const Words& x) {
+  return across_block_of_codes(x, [](uint32_t a, uint32_t b) { return a + b; });
+}
+
 MMOPT_INLINE double warp_sum(double value) {
   return across_warp(value, [](double a, double b) { return a + b; });
 }

@@ -53,7 +53,11 @@ void with_kernel_traits(const Launch& launch, const Body& body) {
     with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, among_peers);
   } else {
     if (!is_alone(launch)) return with_variant_among<>(launch.variant, among_peers);
-    with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, alone);
+    if constexpr (Rule::kBuffered) {
+      with_variant<false>(launch.variant, alone);
+    } else {
+      with_variant_among<Variant::kFloat32, Variant::kBfloat16>(launch.variant, alone);
+    }
   }
 }
 
@@ -76,10 +80,13 @@ void measure(const Launch& launch, Queue stream) {
 
 template <class Rule>
 void update(const Launch& launch, Queue stream) {
-  with_kernel_traits<Rule>(launch, [&](auto variant, auto peers) {
-    launch_on(launch.device, update_kernel<Rule, decltype(variant)::value, decltype(peers)::value>,
-              launch.tile_count, stream, launch);
-  });
+  if constexpr (!kOnlyMeasured<Rule>) {
+    with_kernel_traits<Rule>(launch, [&](auto variant, auto peers) {
+      launch_on(launch.device,
+                update_kernel<Rule, decltype(variant)::value, decltype(peers)::value>,
+                launch.tile_count, stream, launch);
+    });
+  }
 }
 
 #define MMOPT_DEFINE_KERNELS(name)                                            \

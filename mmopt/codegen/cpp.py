@@ -9,6 +9,7 @@ from functools import cache
 from ..plan import layout
 from ..rules.definition import Rule
 from ..rules.language import Node
+from ..rules.muon import muon_update
 from ..rules.policy import traced_policy
 from ..rules.trace import trace
 from ..rules.tuned import TUNED
@@ -139,7 +140,9 @@ def _policy() -> str:
 @cache
 def _members(rule: Rule) -> str:
     program = trace(rule)
-    traits = {**traits_of(rule)._asdict(), "tuned": rule in TUNED.values()}
+    # Gradients that are stored, or read from a buffer, never take a kernel for 16-bit weights.
+    buffered = rule.stores_grad or rule is muon_update
+    traits = {**traits_of(rule)._asdict(), "tuned": rule in TUNED.values(), "buffered": buffered}
     slots = [f"slots[{index}]" for index in range(len(program.slots))]
     operands = "const Floats* coefs, Floats& param, Floats& grad, Floats* slots"
     terms = [f"terms[{index}]" for index in range(len(program.sums))]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -126,13 +127,17 @@ class Bundle:
             return self.load(slot.key, piece)
         return self.shaped(codes.decode(*self._codes(slot, piece), slot.positive), piece)
 
-    def store_slot(self, slot: Slot, piece: Piece, value: Number, when: Flag, noise: Any) -> None:
-        if slot.key not in self.storage.coded:
-            self.store(slot.key, piece, value, when, noise)
-            return
-        value = _expanded(value, self.view(slot.key, piece))
-        encoded = codes.encode(value if piece else self.flat(value), slot.positive, noise)
-        for stored, new in zip(self._codes(slot, piece), encoded, strict=True):
+    def store_codes(
+        self, slots: Sequence[tuple[Slot, Number, Any]], piece: Piece, grad: Any, when: Flag
+    ) -> None:
+        """`slots` has every 8-bit slot, with its value and its noise."""
+        stepped, places = [], [self._codes(slot, piece) for slot, _, _ in slots]
+        for (slot, value, noise), (_, ranges) in zip(slots, places, strict=True):
+            full = _expanded(value, self.view(slot.key, piece))
+            values = full if piece else self.flat(full)
+            stepped.append(codes.Stepped(values, slot.positive, noise, ranges))
+        encoded = codes.encode_step(stepped, grad if piece or grad is None else self.flat(grad))
+        for stored, new in zip(chain(*places), chain(*encoded), strict=True):
             put(stored, new, when)
 
     def _codes(self, slot: Slot, piece: Piece) -> tuple[Tensor, Tensor]:

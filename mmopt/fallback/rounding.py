@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,6 +62,23 @@ def round_stochastically(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor
     shift = (size < 2**-14).float() * 2**-14
     rounded = (_add_and_cut(size + shift, noise >> 3, 13) - shift).copysign(x)
     return torch.where(in_range, rounded, x).to(dtype)
+
+
+def dither_of(seed: Tensor | float) -> Any:
+    """A number between -2^-24 and 2^-24, from the bits of a float64."""
+    if isinstance(seed, Tensor):
+        bits: Any = seed.detach().double().view(torch.int64)
+    else:
+        bits = int(np.float64(seed).view(np.int64))
+    return ((scramble(bits, int(Noise.SYNC)) ^ 2**31) - 2**31) * 2**-55
+
+
+def add_with_dither(x: Tensor, change: Tensor, dither: Any) -> Tensor:
+    """In float32 a change below half the last bit would be lost, so up to that much is added."""
+    if x.dtype == torch.float32:
+        binade = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+        change = change + (binade * dither).where(change != 0, 0)
+    return x + change
 
 
 def split_master(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

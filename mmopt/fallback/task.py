@@ -24,7 +24,7 @@ from .bundle import Bundle, Piece, both
 from .member import Number, Numbers
 from .norm import stable_sum
 from .pool import blend
-from .rounding import draws, noise_key
+from .rounding import add_with_dither, dither_of, draws, noise_key
 
 _GATES = {column.value: column.name.lower() for column in ModelRow}
 BUFFER = "(buffer)"
@@ -65,6 +65,7 @@ class Task:
         self._coefs: list[Number] = []
         self._noise_key: Tensor | None = None
         self._average_rate: Number = None
+        self._dither: Number = None
         self._stacked_grad: Tensor | None = None
 
     def prepare(self, sums_of: Mapping[int, Tensor], commit: bool) -> None:
@@ -83,8 +84,11 @@ class Task:
         if commit and storage.averages and roles & Role.AVERAGES and bundle.has(AVERAGE):
             old = bundle.load_number(AVERAGE_WEIGHT, self._on_host)
             weight = 1 + self._given[Rates.EMA_DECAY] * old
-            bundle.store_number(AVERAGE_WEIGHT, weight, self.flags.active)
+            # Its bits seed the average's rounding, so it must never stand still.
+            nudged = weight - weight * (weight == old) * 2**-30
+            bundle.store_number(AVERAGE_WEIGHT, nudged, self.flags.active)
             self._average_rate = bundle.cast(1 / weight)
+            self._dither = bundle.cast(dither_of(weight))
         rounds = self._rule.slots or not self._rule.stores_grad
         if commit and storage.noise and rounds and bundle.param.numel():
             self._prepare_noise()
@@ -205,15 +209,21 @@ class Task:
             self.bundle.store(key, piece, results[1], self.steps)
         slots = zip(self._rule.slots, results[2:], loaded[2:], strict=True)
         stored = [(slot, None if old is None else new) for slot, new, old in slots]
-        self._store(piece, None if program.param is None else results[0], stored)
+        self._store(piece, None if program.param is None else results[0], stored, loaded[1])
 
-    def _store(self, piece: Piece, param: Number, slots: Sequence[tuple[Any, Number]]) -> None:
-        noise = self._noise(piece, 1 + len(slots))
+    def _store(
+        self, piece: Piece, param: Number, slots: Sequence[tuple[Any, Number]], grad: Any = None
+    ) -> None:
+        noise, coded = self._noise(piece, 1 + len(slots)), []
         if param is not None:
             self.bundle.store_param(piece, param, both(self.steps, self.writes), noise[0])
         for (slot, value), bits in zip(slots, noise[1:], strict=True):
-            if value is not None:
-                self.bundle.store_slot(slot, piece, value, self.steps, bits)
+            if value is not None and slot.key in self.bundle.storage.coded:
+                coded.append((slot, value, bits))
+            elif value is not None:
+                self.bundle.store(slot.key, piece, value, self.steps, bits)
+        if coded:
+            self.bundle.store_codes(coded, piece, grad, self.steps)
 
     def _step_whole(self, grad: Any) -> None:
         """The formula works in place, so it gets copies wherever its stores may be unwanted."""
@@ -255,5 +265,6 @@ class Task:
         if self._average_rate is not None:
             with torch.no_grad():
                 mean = self.bundle.view(AVERAGE, piece)
-                moved = mean + self._average_rate * (self.bundle.load_param(piece) - mean)
+                change = self._average_rate * (self.bundle.load_param(piece) - mean)
+                moved = add_with_dither(mean, change, self._dither)
                 self.bundle.store(AVERAGE, piece, moved, self.flags.active)

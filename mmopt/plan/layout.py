@@ -205,7 +205,7 @@ class TaskRow(Columns):
     GRAD = auto()
     NUMEL = auto()
     FLAGS = auto()
-    KEY = auto()
+    KEY = auto()  # of its rounding noise; the high half is a random int32 for its average
     MASTER = auto()
     AVERAGE = auto()
     OUT = auto()  # where a rule that stores its gradient does so
@@ -294,8 +294,12 @@ class Codes(IntEnum):
     """The 8-bit formats; see docs/8-bit.md. A range is an int32 for each `BLOCK` codes."""
 
     SPECIAL = 32  # in a range: the block has a NaN or an inf
-    SHIFT = 31  # in a positive range: how many bits of the float32 were dropped
-    MOST_SHIFT = 20
+    SHIFT = 31  # in a range: the bits of the float32 that were dropped, less DROPPED if signed
+    DROPPED = 20  # the most, unless the block trades bits of mantissa for reach
+    MOST_TRADED = 2
+    POSITIVE_REACH = 252 << 20  # below the largest value, in bit patterns; a traded bit doubles it
+    SIGNED_REACH = 14 << 23
+    SPIKE = 24 << 23  # a rise of the largest second moment in one step
     TOP = 253  # the code of a positive block's largest value
     INFINITY = 254
     NAN = 255

@@ -2,7 +2,8 @@
 
 A signed code has three bits of mantissa, and an absolute error of up to 2^-17 of its block's
 largest value. A positive code is never below 2^-31 of the largest. So a signed slot may be divided
-by the square root of a positive one, which is at least 2^-15.5, and by nothing smaller.
+by the square root of a positive one, which is at least 2^-15.5, and by nothing smaller. Where a
+block trades precision for reach, its signed slots follow its positive ones, and this still holds.
 """
 
 import math

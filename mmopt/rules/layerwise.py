@@ -60,7 +60,9 @@ def fusedlamb(
     All gradients are clipped together to `max_grad_norm`, and a tensor without weight decay takes
     no trust ratio unless `use_nvlamb`.
     """
-    grad = x.grad * where(x.grad_norm > max_grad_norm, max_grad_norm / x.grad_norm, 1)
+    clip = where(x.grad_norm > max_grad_norm, max_grad_norm / x.grad_norm, 1)
+    first_part = where(clip < 2.0**-100, 2.0**-100, 1)  # or float32 could not hold the factor
+    grad = x.grad * first_part * (clip / first_part)
     grad = penalised(grad, x.param, where(adam_w_mode, 0, weight_decay))
     x.exp_avg = betas[0] * x.exp_avg + where(grad_averaging, 1 - betas[0], 1) * grad
     x.exp_avg_sq = mix(x.exp_avg_sq, grad * grad, betas[1])

@@ -68,7 +68,7 @@ def relative_error(found, expected):
 
 
 def varied_blocks():
-    """Blocks of every scale and spread, some with zeros, NaN or inf. The last is short."""
+    """Blocks of every scale and spread, with zeros, outliers, NaN or inf. The last is short."""
     scales = torch.tensor([-140, -70, -60, -20, 0, 50])
     spreads = torch.tensor([0, 0.2, 1, 3, 12])
     scale, spread = torch.cartesian_prod(scales.float(), spreads).T.unsqueeze(2)
@@ -76,15 +76,28 @@ def varied_blocks():
         scale + spread * torch.randn(len(scale), BLOCK)
     )
     x[::2, ::7], x[3] = 0, 0
+    x[10:20, 9] *= torch.tensor([2.0**20, 2.0**40, 2.0**70]).repeat(4)[:10]
     x[-4:-1, 5] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     return x.flatten()[:-101]
+
+
+def stepped(values, positive, noise):
+    """The codes and ranges of a slot in its first step, if every element had a gradient."""
+    ranges = codes.encode(torch.zeros_like(values), positive, None)[1]
+    slot = codes.Stepped(values, positive, noise, ranges)
+    return codes.encode_step([slot], torch.ones_like(values))[0]
+
+
+def bits_traded(ranges, positive):
+    return (ranges % 32 - 20 * positive).clamp(min=0)
 
 
 @pytest.mark.parametrize("positive", [False, True])
 def test_codes_are_bfloat16_values_that_encode_to_themselves(positive):
     x = varied_blocks().abs() if positive else varied_blocks()
     for noise in (None, *(torch.full(x.shape, n, dtype=torch.int32) for n in (0, 0xFFFF))):
-        stored = codes.decode(*codes.encode(x, positive, noise), positive)
+        encoded = codes.encode(x, positive, None) if noise is None else stepped(x, positive, noise)
+        stored = codes.decode(*encoded, positive)
         assert_same(stored.bfloat16().float(), stored)
         assert_same(codes.decode(*codes.encode(stored, positive, None), positive), stored)
         assert torch.equal(stored.isfinite(), x.isfinite())
@@ -93,11 +106,17 @@ def test_codes_are_bfloat16_values_that_encode_to_themselves(positive):
 
 
 @pytest.mark.parametrize("positive", [False, True])
-def test_rounding_has_no_bias(positive):
+@pytest.mark.parametrize("traded", [0, 1, 2])
+def test_rounding_has_no_bias(positive, traded):
     x = 2 ** torch.linspace(-20, 0, BLOCK)
+    if traded:
+        x = 2 ** torch.linspace(-8, 0, BLOCK) * 2.0 ** (-20 * traded * (1 + positive))
+        x[0] = 1
     noise = torch.arange(32, 1 << 16, 64, dtype=torch.int32).repeat_interleave(BLOCK)
-    stored = codes.decode(*codes.encode(x.repeat(1024), positive, noise), positive)
-    torch.testing.assert_close(stored.view(-1, BLOCK).mean(0), x, rtol=2e-4, atol=2**-27)
+    stored, ranges = stepped(x.repeat(1024), positive, noise)
+    assert bits_traded(ranges, positive).unique().tolist() == [traded]
+    mean = codes.decode(stored, ranges, positive).view(-1, BLOCK).double().mean(0).float()
+    torch.testing.assert_close(mean, x, rtol=2e-4 * 2**traded, atol=0 if traded else 2**-27)
 
 
 @pytest.mark.parametrize(
@@ -171,6 +190,50 @@ def test_adams_update_is_within_15_percent(target):
             errors, sizes = errors + (coded - exact).square().sum(1), sizes + exact.square().sum(1)
     found = dict(zip(gradients(0), (errors / sizes).sqrt().tolist(), strict=True))
     assert 0 < max(found.values()) < 0.15, found
+
+
+def with_outliers(progress):
+    """Of each block only the second half is judged."""
+    steady, index = 0.3 + torch.randn(SIZE), torch.arange(SIZE) % BLOCK
+    once, asleep = progress == 0.05, (progress == 0.05) & (index >= 32)
+    return {
+        "1e5, always": steady * torch.where(index == 0, 1e5, 1),
+        "1e6 in 40 places": steady * torch.where(index < 40, 1e6, 1),
+        "1e8, once": steady * torch.where((index == 0) & once, 1e8, 1),
+        "1e14, once": steady * torch.where((index == 0) & once, 1e14, 1),
+        "a slow rise to 1e8": steady * torch.where(index == 0, 1e8 ** min(1, 2 * progress), 1),
+        "a spike in the only row": steady * torch.where((index < 32) & once, 1e8, 1) * ~asleep,
+        "1e6, and pauses": steady * torch.where(index == 0, 1e6, 1) * (progress * 400 % 4 < 2),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("adamw", {}), ("adamw", {"amsgrad": True}), ("lion", {})]
+)
+def test_an_outlier_does_not_stall_its_block(name, options):
+    moves = torch.stack(list(updates(name, with_outliers, 400, **options)))
+    moves = moves.unflatten(3, (-1, BLOCK))[..., BLOCK // 2 :].flatten(3)
+    exact, coded = moves.sum(0).mean(2)
+    assert (coded / exact).tolist() == pytest.approx([1] * len(exact), abs=0.15)
+    exact, coded = moves.abs().amax((0, 3))
+    assert (coded <= 2.5 * exact).all()
+
+
+def test_a_block_trades_bits_only_while_an_outlier_needs_it(target):
+    """In the end most elements are dead, and lie far beyond any reach."""
+    param, index = nn.Parameter(torch.zeros(SIZE, device=target.device)), torch.arange(SIZE) % BLOCK
+    optimizer = mmopt.AdamW8bit([param], betas=(2**-8, 2**-20), backend=target.backend)
+    alive = 1.0 * (index < BLOCK // 4)
+    outlier = torch.where(index == 0, 2.0**20, 1)
+    for grad, expected in [(index >= 0, 0), (outlier, 1), (outlier**2, 2)]:
+        param.grad = grad.float().to(target.device)
+        optimizer.step()
+        for key, positive in (("exp_avg_ranges", False), ("exp_avg_sq_ranges", True)):
+            assert bits_traded(optimizer.state[param][key], positive).eq(expected).all()
+    for grad in [index >= 0] * 3 + [alive] * 3:
+        param.grad = grad.float().to(target.device)
+        optimizer.step()
+    assert not bits_traded(optimizer.state[param]["exp_avg_sq_ranges"], True).any()
 
 
 @pytest.mark.parametrize(

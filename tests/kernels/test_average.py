@@ -107,6 +107,30 @@ def test_a_population_averages_after_sync(target, rule):
 
 
 @pytest.mark.filterwarnings("ignore:the gradient norm is not finite")
+def after_a_small_move(backend, device, steps):
+    """The average of weights that moved by 4,096 of their last bits, late in a long run. In each
+    step it should move by 0.4 of one."""
+    param = nn.Parameter(torch.tensor([1.0, -3.0, 0.5], device=device))
+    optimizer = mmopt.SGD([param], lr=1.0, ema_decay=0.9999, backend=backend)
+    param.grad = torch.zeros_like(param)
+    optimizer.step()
+    optimizer.state[param]["ema_weight"].fill_(1 / (1 - 0.9999))
+    param.data += torch.tensor([2.0**-11, 2.0**-10, 0], device=device)
+    for _ in range(steps):
+        optimizer.step()
+    return optimizer.state[param]["ema"].cpu()
+
+
+def test_it_follows_a_change_that_moves_it_by_less_than_half_a_bit_in_each_step(target):
+    found = after_a_small_move(target.backend, target.device, 6 if target.emulated else 1000)
+    if target.emulated:
+        assert found[0] > 1
+        assert_same(found, after_a_small_move("torch", "cpu", 6))
+        return
+    moved = (found - torch.tensor([1.0, -3.0, 0.5])) / torch.tensor([2.0**-11, 2.0**-10, 1])
+    assert moved.tolist() == pytest.approx([1 - 0.9999**1000, 1 - 0.9999**1000, 0], rel=0.15)
+
+
 def test_skipped_steps_do_not_count(target):
     params = make_params(SHAPES, target.device)
     options = {"ema_decay": DECAY, "clip_grad_norm": 1.0, "backend": target.backend}

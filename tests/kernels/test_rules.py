@@ -280,6 +280,14 @@ def test_fused_lamb(target, options):
         assert_near(optimizer.state[param]["exp_avg"], state[index][0])
 
 
+def test_fused_lamb_clips_by_a_factor_that_float32_cannot_hold(target):
+    params = make_params([(64,)], target.device)
+    params[0].grad, expected = torch.full_like(params[0], 2.0**125), [wide(params[0])]
+    apex_lamb(expected, [wide(params[0].grad)], {}, 1, USUAL)
+    mmopt.FusedLAMB(params, **USUAL, backend=target.backend).step()
+    assert_near(params[0], expected[0])
+
+
 def test_fused_lamb_clips_each_models_shared_gradients(target):
     models, optimizer = population(target, SHAPES, 2, rule="fusedlamb", **USUAL, clip_grad_norm=4.0)
     expected = [[wide(param) for param in model] for model in models]
