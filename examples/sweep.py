@@ -138,7 +138,7 @@ def main() -> None:
         "rate {:g}, decay {:g}, dropout {:g}".format(*TRIALS[row]): [
             (steps * epoch, loss) for epoch, loss in enumerate(means[:, row].tolist(), 1)
         ]
-        for row in ranked
+        for row in ranked[:10]  # More would repeat the colours.
     }
     print(save_curves(curves, "held-out loss", args.plot))
 

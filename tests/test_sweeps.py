@@ -6,7 +6,7 @@ import gc
 import numpy as np
 import pytest
 import torch
-from helpers import ADAM, give_grads, make_params, multi, params_of
+from helpers import ADAM, give_grads, make_params, multi, params_of, through_disk
 from reference import assert_same
 from torch import nn
 
@@ -153,6 +153,28 @@ def test_a_paused_model_stays_as_it_is_and_the_others_go_on_without_it(target, o
     optimizer.resume_model("c")
     steps(2, optimizer)
     assert not optimizer.paused and not models[2][0].equal(before[0][0])
+
+
+def test_a_paused_member_of_a_stack_keeps_its_buffers_through_a_checkpoint():
+    stack, batches = mmopt.Stack([net() for _ in range(3)]), torch.randn(3, 8, 4)
+    train(optimizer := MultiModelOptimizer(stack, 0.1), stack, batches)
+    resumed = MultiModelOptimizer(twin := copy.deepcopy(stack), 0.1)
+    unpaused = through_disk(optimizer.state_dict())
+    optimizer.pause_model("1")
+    resumed.load_state_dict(through_disk(optimizer.state_dict()))
+    before = copy.deepcopy(stack["1"].state_dict())
+    for each, models in ((optimizer, stack), (resumed, twin)):
+        train(each, models, batches)
+        assert each.paused == {"1"} and models.fallback is None
+        assert_same(models["1"].state_dict(), before)
+    assert_same(stack.state_dict(), twin.state_dict())
+    resumed.load_state_dict(unpaused)
+    train(resumed, twin, batches)
+    assert not resumed.paused and twin["1"][1].num_batches_tracked == 6
+    optimizer.remove_model("1")
+    assert not optimizer.paused
+    with pytest.raises(ValueError, match="no model '1'"):
+        optimizer.pause_model("1")
 
 
 @pytest.mark.parametrize("way_out", ["pause_model", "remove_model"])
