@@ -173,8 +173,11 @@ class Bundle:
     @torch.no_grad()
     def store_number(self, key: str, value: Number, when: Flag) -> None:
         stored = [member.tensors[key] for member in self.members]
-        if when is True and not isinstance(value, Tensor) and len(stored) == 1:
-            stored[0].fill_(value)
+        if when is True and not isinstance(value, Tensor):
+            if len(stored) == 1:
+                stored[0].fill_(value)
+            else:
+                torch._foreach_copy_(stored, [stored[0].new_full((), value)] * len(stored))
             return
         stored = [tensor.view(()) if tensor.ndim else tensor for tensor in stored]
         put(self.column(values := torch.stack(stored)), value, when)

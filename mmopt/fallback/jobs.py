@@ -42,13 +42,18 @@ class Job(NamedTuple):
 def jobs_of(buckets: Sequence[list[Member]]) -> Iterator[Job]:
     alike = defaultdict(list)
     for members in buckets:
-        alike[tuple(_likeness(member, len(members) > 1) for member in members)].append(members)
+        keys = tuple([_likeness(member, len(members) > 1) for member in members])
+        if keys == (members[0].position,):
+            yield Job([Bundle(members)])
+        else:
+            alike[keys].append(members)
     for keys, same in alike.items():
         peers = defaultdict(list)
         for index, key in enumerate(keys):
             peers[key].append(index)
         param = same[0][0].tensors["param"]
-        most = max(1, piece_size(param.device) // max(1, len(keys) * param.numel()))
+        # A stack is a copy, so half a piece of it fills the cache.
+        most = max(1, piece_size(param.device) // 2 // max(1, len(keys) * param.numel()))
         for some in (same[start : start + most] for start in range(0, len(same), most)):
             if len(some) == len(keys) == 1 or _overlap(some):
                 yield from (Job([Bundle([member]) for member in members]) for members in some)

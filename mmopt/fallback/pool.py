@@ -58,6 +58,7 @@ def _is_in_range(values: Tensor) -> bool:
 def blend(value: Tensor, target: Tensor, ratio: Number) -> Tensor:
     """A value with no target stays as it is, and so does an infinite one."""
     gap = (target.to(value) - value).nan_to_num_(-0.0, 0, 0)  # x + -0 is x, even for x = -0.
+    out = None if torch.is_grad_enabled() else gap
     if isinstance(ratio, Tensor):
-        return value.addcmul(gap, ratio)
-    return value.add(gap, alpha=ratio)
+        return torch.addcmul(value, gap, ratio, out=out)
+    return torch.add(value, gap, alpha=ratio, out=out)

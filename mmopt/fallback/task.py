@@ -244,13 +244,14 @@ class Task:
         lr, *options = (bundle.options[key] for key in rule.options)
         rule.formula(x, None if lr is None else lr * rate, *options)
 
-        results = {k: loaded[k] if getattr(x, k) is given[k] else getattr(x, k) for k in given}
-        for key in (s.key for s in slots if s.deferred and results[s.key] is not None):
-            if not bundle.has(key):
-                member.entries[key] = torch.empty_like(
-                    member.owner, dtype=bundle.storage.state_dtype
-                )
-                member.tensors[key] = real(member.entries[key])
+        found = vars(x)
+        results = {
+            key: loaded[key] if found[key] is old else found[key] for key, old in given.items()
+        }
+        for slot in slots:
+            if slot.deferred and results[slot.key] is not None and not bundle.has(slot.key):
+                made = torch.empty_like(member.owner, dtype=bundle.storage.state_dtype)
+                member.entries[slot.key], member.tensors[slot.key] = made, real(made)
         self._store(None, results["param"], [(slot, results[slot.key]) for slot in slots])
         for scalar in rule.scalars:
             bundle.store_number(scalar.key, getattr(x, scalar.key), self.steps)

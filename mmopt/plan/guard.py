@@ -10,7 +10,6 @@ from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.nn import Parameter
 
 from .args import StepArgs
 from .layout import FORMAT_SHIFT, Format, ModelArgs, Need, NoGrad, Rates, TensorRow, Unplaced
@@ -95,21 +94,20 @@ def _signature(
     """Of all tensors at once, with no Python for each. None if any is out of the ordinary."""
     given = [grad for grad in grads if grad is not None]
     kept = params + values
-    if not {Tensor, Parameter}.issuperset(map(type, tensors := kept + given)):
+    if not all(map(is_plain_type, set(map(type, tensors := kept + given)))):
         return None
     try:
         # Gradients are new at each step, so their addresses say nothing.
         if not all(map(has_memory, given)):
             return None
+        # Hashes, since thousands of live tuples would set off Python's garbage collector.
         return [
-            list(map(_SHAPE_AND_DTYPE, tensors)),
-            list(map(Tensor.stride, tensors)),
+            list(map(hash, map(_SHAPE_AND_DTYPE, tensors))),
+            list(map(hash, map(Tensor.stride, tensors))),
             list(map(Tensor.data_ptr, kept)),
-            list(map(tuple, states)),
-            [
-                (p.requires_grad, g is not None and g.device)
-                for p, g in zip(params, grads, strict=True)
-            ],
+            list(map(hash, map(tuple, states))),
+            [param.requires_grad for param in params],
+            [grad is not None and grad.device for grad in grads],
         ]
     except RuntimeError:  # A sparse tensor has no address.
         return None

@@ -1,5 +1,6 @@
 """Adafactor, in torch_optimizer's form and in torch's."""
 
+from functools import cache
 from math import inf
 from typing import Annotated
 
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..definition import Group, Operands, Scalar, Slot, rule
+from ..definition import Operands, Scalar, Slot, rule
 from ..ranges import DECAY, FINITE, LIMIT, NOT_NEGATIVE, Range
 from .parts import Number, add_scaled, per_tensor
 
 
-def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
-    slots = [] if group["beta1"] is None else [Slot("exp_avg")]
+@cache
+def _slots(shape: tuple[int, ...], has_momentum: bool) -> list[Slot]:
+    slots = [Slot("exp_avg")] if has_momentum else []
     if len(shape) < 2:
         return [*slots, Slot("exp_avg_sq", positive=True)]
     rows, columns = shape[:-1], shape[:-2] + shape[-1:]
@@ -22,9 +24,9 @@ def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
 
 def _rms(value: Tensor, step: Number) -> Number:
     """Of each tensor in a batch. For a single one on the host it is a number, which is cheaper."""
-    root = max(1, value.numel() // len(value)) ** 0.5
-    if len(value) > 1:
-        return per_tensor(vector_norm(value.reshape(len(value), -1), dim=1), value) / root
+    root = max(1, value.numel() // (count := value.shape[0])) ** 0.5
+    if count > 1:
+        return per_tensor(vector_norm(value.reshape(count, -1), dim=1), value) / root
     norm = vector_norm(value)
     return (norm if isinstance(step, Tensor) else norm.item()) / root
 
@@ -35,7 +37,7 @@ def _at_least(value: Number, floor: float) -> Number:
 
 @rule(
     Scalar("RMS"),
-    whole=_slots,
+    whole=lambda shape, group: _slots(shape, group["beta1"] is not None),
     refuses={
         "lr must be given when relative_step is False": lambda g: (
             g["lr"] is None and not g["relative_step"]
@@ -91,14 +93,15 @@ def adafactor(
         x.param.sub_(add_scaled(x.exp_avg.mul_(beta1), update, (1 - beta1) * rate))
 
 
-def _torch_slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
+@cache
+def _torch_slots(shape: tuple[int, ...]) -> list[Slot]:
     if len(shape) < 2:
         return [Slot("variance", positive=True)]
     rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
     return [Slot("row_var", shape=rows), Slot("col_var", shape=columns)]
 
 
-@rule(whole=_torch_slots, narrow_count=True)
+@rule(whole=lambda shape, group: _torch_slots(shape), narrow_count=True)
 def torchadafactor(
     x: Operands,
     lr: Annotated[Number, NOT_NEGATIVE] = 1e-2,

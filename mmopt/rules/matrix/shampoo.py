@@ -1,16 +1,19 @@
 """Shampoo."""
 
+import math
+from functools import cache
 from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from ..definition import Group, Operands, Slot, rule
+from ..definition import Operands, Slot, rule
 from ..ranges import COUNT, NOT_NEGATIVE
 from .parts import Number, add_scaled
 
 
-def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
+@cache
+def _slots(shape: tuple[int, ...]) -> list[Slot]:
     squares = [
         Slot(f"{kind}_{axis}", shape=(size, size))
         for axis, size in enumerate(shape)
@@ -19,15 +22,15 @@ def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
     return [Slot("momentum_buffer"), *squares]
 
 
-def _power(matrix: Tensor, exponent: float, least: float) -> Tensor:
+def _power(matrix: Tensor, exponent: float, least: float, out: Tensor) -> Tensor:
     """Of a symmetric matrix whose eigenvalues, but for rounding, are at least `least`."""
-    if not matrix.isfinite().all():  # eigh would raise, with other tensors already updated
-        return torch.full_like(matrix, torch.nan)
+    if not math.isfinite(matrix.max().item()):  # eigh would raise, with other tensors updated.
+        return out.fill_(torch.nan)
     values, vectors = torch.linalg.eigh(matrix)
-    return (vectors * values.abs().clamp_(min=least).pow_(exponent)) @ vectors.T
+    return torch.mm(vectors * values.abs_().clamp_(min=least).pow_(exponent), vectors.T, out=out)
 
 
-@rule(whole=_slots, waits=True)
+@rule(whole=lambda shape, group: _slots(shape), waits=True)
 def shampoo(
     x: Operands,
     lr: Annotated[Number, NOT_NEGATIVE] = 1e-1,
@@ -48,11 +51,12 @@ def shampoo(
         gathered, inverse = getattr(x, f"precond_{axis}"), getattr(x, f"inv_precond_{axis}")
         if x.step == 1:
             gathered.diagonal().add_(epsilon)
-        moved = grad.movedim(axis, 0)
-        rows = moved.reshape(len(moved), -1)
+        moved = grad.movedim(axis, 0) if axis else grad
+        rows = moved if moved.ndim == 2 else moved.reshape(moved.shape[0], -1)
         gathered.addmm_(rows, rows.T)
         if (x.step - 1) % update_freq == 0:
-            inverse.copy_(_power(gathered, -1 / grad.ndim, epsilon))
-        grad = (inverse @ rows).view(moved.shape).movedim(0, axis)
+            _power(gathered, -1 / grad.ndim, epsilon, out=inverse)
+        grad = inverse.mm(rows).view_as(moved)
+        grad = grad.movedim(0, axis) if axis else grad
     x.momentum_buffer = grad
     add_scaled(x.param, grad, -lr)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import torch
 
-from ..definition import Group, Operands, Slot, rule
+from ..definition import Operands, Slot, rule
 from ..ranges import DECAY, NOT_NEGATIVE
 from .parts import Number, add_scaled, update_moments
 
@@ -12,14 +12,13 @@ _HOLDS_COPY = -torch.inf
 """In `exp_avg2`: `exp_avg` holds a copy of the SGD momentum. SGD has no other use for the two."""
 
 
-def _slots(shape: tuple[int, ...], group: Group) -> list[Slot]:
-    return [
-        Slot("exp_avg"),
-        Slot("exp_avg_sq", positive=True),
-        Slot("max_exp_avg_sq", when="amsgrad", positive=True),
-        Slot("exp_avg2", shape=(1,)),
-        Slot("momentum_buffer", deferred=True),
-    ]
+_SLOTS = (
+    Slot("exp_avg"),
+    Slot("exp_avg_sq", positive=True),
+    Slot("max_exp_avg_sq", when="amsgrad", positive=True),
+    Slot("exp_avg2", shape=(1,)),
+    Slot("momentum_buffer", deferred=True),
+)
 
 
 def _sgd_phase(x: Operands, grad: torch.Tensor, lr: Number, beta: float, nesterov: bool) -> None:
@@ -40,7 +39,7 @@ def _sgd_phase(x: Operands, grad: torch.Tensor, lr: Number, beta: float, nestero
     x.exp_avg2.fill_(_HOLDS_COPY)
 
 
-@rule(whole=_slots, waits=True, extras={"phase": "ADAM"})
+@rule(whole=lambda shape, group: _SLOTS, waits=True, extras={"phase": "ADAM"})
 def swats(
     x: Operands,
     lr: Annotated[Number, NOT_NEGATIVE] = 1e-3,
@@ -68,8 +67,9 @@ def swats(
     rate = float(lr * correction**0.5 / (1 - betas[0] ** x.step))
     x.param.add_(update, alpha=-rate)
 
-    update = update.flatten()
-    along = update.dot(grad.flatten()).item()
+    if update.ndim != 1:
+        update, grad = update.flatten(), grad.flatten()
+    along = update.dot(grad).item()
     if rate and along:
         matching = rate * update.dot(update).item() / along
         average = betas[1] * x.exp_avg2.item() + (1 - betas[1]) * matching
