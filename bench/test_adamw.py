@@ -1,5 +1,6 @@
 """AdamW, for one model and for several."""
 
+import copy
 import re
 import warnings
 from functools import partial
@@ -9,10 +10,16 @@ import pytest
 import torch
 from tensors import DEVICE, Field
 from timing import Entrant
+from torch.nn.utils import parameters_to_vector
 from workloads import BUCKETS, POPULATIONS, SINGLE
 
 import mmopt
+from mmopt.cli import demo
 from mmopt.cli.stock import StockStep
+from mmopt.cli.stopwatch import seconds
+from mmopt.cli.tiny_gpt import TinyGPT, load_text, sample
+from mmopt.engine import native
+from mmopt.plan.guard import Guard
 
 LARGE, SMALL = (1.35, 1.25), (10, 5)
 BASE_MODEL = re.compile(r"^(bert|roberta|transformer)\.")
@@ -120,16 +127,37 @@ def test_clip_grad_norm(race, name, max_norm):
     race(entrants, 12 if max_norm == 1 else 4, (1.3, 1.3), watched=1)
 
 
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """Such an install has neither the C++ kernels nor the native guard."""
+    monkeypatch.setattr(native, "load", lambda name: (None, "it was not built"))
+
+
 @pytest.mark.parametrize("name", ["gpt2_small", "resnet50", "300_small"])
-def test_torch_backend(race, name):
-    field = Field(list(SINGLE[name].values()))
-    ours, theirs = mmopt.AdamW(field.params, backend="torch"), torch.optim.AdamW(field.params)
-    race(
-        {"mmopt": Entrant(ours.step, field), "torch default": Entrant(theirs.step, field)},
-        28,
-        (None if name == "300_small" else 2, None),
-        backend="torch",
-    )
+def test_torch_backend(race, no_compiler, name):
+    """The small tensors are clipped too."""
+    field, clip = Field(list(SINGLE[name].values())), 1.0 if name == "300_small" else None
+    ours = mmopt.AdamW(field.params, clip_grad_norm=clip, backend="torch")
+    theirs = peers.clipped(torch.optim.AdamW(field.params), field.params, clip)
+    entrants = {"mmopt": Entrant(ours.step, field), "torch default": Entrant(theirs, field)}
+    race(entrants, 32 if clip else 28, (1.5 if clip else 2, None), backend="torch")
+    assert type(ours._engine.plan.guard) is Guard
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has Triton")
+def test_torch_backend_in_the_demo(record, no_compiler):
+    """Whole steps of 16 small transformers: forward, backward, clip, share, AdamW and sync."""
+    start, shards = TinyGPT(demo.WIDTH), load_text()["train"].tensor_split(16)
+    ours, theirs = ([copy.deepcopy(start) for _ in shards] for _ in range(2))
+    stacked, looped = demo._stacked_update(mmopt.Stack(ours)), demo._looped_update(theirs)
+    times = {"mmopt": [], "stock": []}
+    for _ in range(24):
+        batches = torch.stack([sample(shard, demo.BATCH) for shard in shards])
+        for each, update in zip(times.values(), (stacked, looped), strict=True):
+            each.append(seconds(partial(update, batches, 1e-3)))
+    first, mine, other = (parameters_to_vector(m.parameters()) for m in (start, ours[0], theirs[0]))
+    assert (mine - other).norm() < 0.1 * (other - first).norm()
+    record({name: each[3:] for name, each in times.items()}, (1, None))
 
 
 @ON_GPU

@@ -1,1 +1,1 @@
-"""Prints a traced rule for each backend."""
+"""Prints a traced rule as C++ or Triton, or runs it as torch operators."""

@@ -1,7 +1,6 @@
 """Prints the table layouts, the policy, and each rule as a struct of three functions, in C++."""
 
 import hashlib
-import math
 from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from functools import cache
@@ -63,11 +62,8 @@ def _constant_name(name: str) -> str:
 
 
 def _literal(value: float) -> str:
-    return (
-        repr(value)
-        if math.isfinite(value)
-        else f"double({repr(value).upper()}{'INITY' * math.isinf(value)})"
-    )
+    special = {"inf": "double(INFINITY)", "-inf": "double(-INFINITY)", "nan": "double(NAN)"}
+    return special.get(repr(value), repr(value))
 
 
 def _header(namespace: str, lines: Iterable[str]) -> str:

@@ -16,16 +16,16 @@ class Traits(NamedTuple):
     scalars: int
     sums: int
     measure_reads: int
-    """A bit for the parameter, for the gradient and for each slot."""
+    """These two have a bit for the parameter, for the gradient and for each slot."""
     update_reads: int
     optional_slots: int
-    """A bit for each slot."""
+    """These three have a bit for each slot."""
     coded_slots: int
     positive_slots: int
     writes_param: bool
     stores_grad: bool
     reads_grad: bool
-    """If so it runs on tensors that have a gradient; otherwise on all that can train."""
+    """Such a rule runs on the tensors that have a gradient, and any other on all that can train."""
     reads_norm: bool
     does_anything: bool
 

@@ -85,7 +85,7 @@ class Slab(NamedTuple):
 
 
 def matrix_positions(plan: Plan) -> list[int]:
-    classes = [number for number, each in enumerate(plan.classes) if each.rule.applied_by]
+    classes = [number for number, each in enumerate(plan.classes) if each.rule is muon]
     return np.flatnonzero(np.isin(plan.class_of, classes)).tolist() if classes else []
 
 

@@ -21,6 +21,7 @@ from ..plan.storage import AVERAGE, STORAGE_DEFAULTS
 from ..plan.structure import Structure
 from ..plan.tensors import State, local, parameters_of
 from ..rules.adam import adam, adamw
+from ..rules.aggmo import AggMoRule
 from ..rules.definition import Group, Rule
 from ..rules.trace import Option
 from . import accelerate, average, checkpoint, group_rules, in_place, options, shards
@@ -326,7 +327,9 @@ class FusedOptimizer(Optimizer):
                     entries = checkpoint.saved_entries(rule, self._aliases.of(entries))
                     if self._saves_plain_numbers:
                         entries = checkpoint.with_plain_numbers(entries, rule)
-                    state[key] = rule.to_saved(entries, group) if rule.to_saved else entries
+                    state[key] = (
+                        rule.to_saved(entries, group) if isinstance(rule, AggMoRule) else entries
+                    )
         return {"state": state, "param_groups": groups}
 
     def _weight_holders(self, states: Iterable[Any]) -> int:

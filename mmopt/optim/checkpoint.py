@@ -14,6 +14,7 @@ from ..plan import codes
 from ..plan.state import StateBuilder
 from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, MASTERS, SLOW, ranges_key
 from ..plan.tensors import is_sharded, local
+from ..rules.aggmo import AggMoRule
 from ..rules.definition import Group, Rule
 from ..rules.stages import pull_back
 from . import group_rules, options
@@ -239,8 +240,8 @@ def loaded_entries(
 
     Entries that the rule does not know belong to a wrapper or a subclass, and are carried through.
     """
-    if saved and rule.from_saved:
-        saved = rule.from_saved(dict(saved), group)
+    if saved and isinstance(rule, AggMoRule):
+        saved = rule.from_saved(saved, group)
     known = _known_keys(rule, param, group)
     saved = {
         key: value.stored() if isinstance(value, CodedTensor) else value

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ..plan.storage import STORAGE_DEFAULTS, state_dtype_of
 from ..rules.definition import Group, Rule
-from ..rules.muon import matrix_shape
+from ..rules.muon import matrix_shape, muon
 from ..rules.ranges import (
     ANY,
     DECAY,
@@ -144,7 +144,7 @@ def check_group(rule: Rule, group: Group, ranges: bool = True) -> None:
 
 def check_shapes(rule: Rule, group: Group) -> None:
     """As torch's Muon, refuses at once what is no matrix."""
-    for index, param in enumerate(group["params"] if rule.applied_by else ()):
+    for index, param in enumerate(group["params"] if rule is muon else ()):
         if not is_lazy(param):
             names = group.get("param_names")
             matrix_shape(tuple(param.shape), group, repr(names[index]) if names else "a parameter")

@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import torch_private
 from ..plan.tensors import Groups, parameters_of
 from ..rules.definition import Group, Rule
+from ..rules.muon import muon
 from ..rules.trace import trace
 
 
@@ -82,7 +83,7 @@ def check_rules(groups: Groups, rule_of: Callable[[Group], Rule], wrapper: Wrapp
                 f"{rule.name} looks at all the gradients, and under {wrapper.name} it sees only "
                 "part of them: use DDP, or another rule"
             )
-        needs_whole_tensors = rule.whole or rule.applied_by or program.sums
+        needs_whole_tensors = rule.whole or rule is muon or program.sums
         if needs_whole_tensors and (
             wrapper in (_DEEPSPEED, _FSDP1) or any(map(torch_private.is_fsdp1_flat, params))
         ):

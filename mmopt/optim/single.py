@@ -11,6 +11,7 @@ from ..engine import Action, StepConfig, StepInputs
 from ..engine.config import Schedule
 from ..plan.storage import STORAGE_DEFAULTS
 from ..rules.definition import Rule
+from ..rules.muon import muon
 from ..rules.trace import trace
 from . import average
 from .base import FusedOptimizer
@@ -88,7 +89,7 @@ class RuleOptimizer(FusedOptimizer):
             options = ", ".join(list(cls.signature.parameters)[1:])
             raise TypeError(f"{cls.__name__}: {error}; its options are {options}") from None
         bound.apply_defaults()
-        if trace(cls.rule.applied_by or cls.rule).param is None:
+        if trace(cls.rule).param is None and cls.rule is not muon:
             raise TypeError(f"rule {cls.rule.name} never assigns to x.param")
         return {**bound.arguments, **plain_options(cls.rule, bound.arguments), **cls.rule.extras}
 

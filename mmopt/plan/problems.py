@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..rules.definition import Group, Rule
+from ..rules.muon import muon
 from .tensors import FORMATS, Groups, has_memory, is_plain, is_sharded, local
 
 _DTYPES = (*FORMATS, torch.float64, torch.complex64, torch.complex128)
@@ -36,7 +37,7 @@ def param_problem(rule: Rule, param: Any) -> tuple[type[Exception], str] | None:
         return TypeError, f"is a {kind}; only dense floats of 16 bits or more can train"
     if is_sharded(param) and any(how.is_partial() for how in param.placements):
         return ValueError, "is placed as Partial: shard or replicate it"
-    if rule.applied_by and param.is_complex():
+    if rule is muon and param.is_complex():
         return RuntimeError, "is complex, and Muon does not support complex parameters: use AdamW"
     if rule.whole and is_sharded(param):
         return (

@@ -12,6 +12,7 @@ from ..optim.options import check_choice
 from ..plan.structure import Peers, Remote
 from ..plan.tensors import Groups, memory_order, real, working_dtype
 from ..rules.definition import Group, Rule
+from ..rules.muon import muon
 from ..rules.trace import trace
 from .groups import Name
 from .members import WRAPPERS, listed, named_parameters, shortened
@@ -86,7 +87,7 @@ class Buckets:
         buckets = defaultdict(list)
         for key, position, name, param in self._members(groups):
             rule, values = rules[position], real(param)
-            whole = bool(rule.whole or rule.applied_by or trace(rule).sums)
+            whole = bool(rule.whole or rule is muon or trace(rule).sums)
             shape, dtype = tuple(values.shape), working_dtype(param.dtype)
             buckets[key].append((name, Remote(shape, dtype, memory_order(values), whole)))
         return buckets

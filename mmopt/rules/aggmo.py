@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Annotated, Any
 
-from .definition import Group, Operands, Rule, Slot, rule
+from .definition import Group, Operands, Rule, Slot
 from .language import Value, where
 from .parts import penalised
 from .ranges import ABSENT, DECAY, NotNegative, UpTo
@@ -16,24 +16,27 @@ def buffer_keys(betas: Any) -> dict[float, str]:
     return {float(beta): f"{BUFFERS}_{index}" for index, beta in enumerate(betas)}
 
 
-def _to_saved(entries: dict[str, Any], group: Group) -> dict[str, Any]:
-    saved = {key: value for key, value in entries.items() if key != BUFFERS}
-    keys = buffer_keys(group["betas"])
-    # A schedule may have brought two betas together, and a dict would then lose a buffer.
-    if len(keys) == len(group["betas"]) and all(key in saved for key in keys.values()):
-        saved[BUFFERS] = {beta: saved.pop(key) for beta, key in keys.items()}
-    return saved
+class AggMoRule(Rule):
+    """Neither conversion changes the dict that it is given."""
 
+    def to_saved(self, entries: dict[str, Any], group: Group) -> dict[str, Any]:
+        saved = {key: value for key, value in entries.items() if key != BUFFERS}
+        keys = buffer_keys(group["betas"])
+        # A schedule may have brought two betas together, and a dict would then lose a buffer.
+        if len(keys) == len(group["betas"]) and all(key in saved for key in keys.values()):
+            saved[BUFFERS] = {beta: saved.pop(key) for beta, key in keys.items()}
+        return saved
 
-def _from_saved(saved: dict[str, Any], group: Group) -> dict[str, Any]:
-    entries = dict(saved)
-    if BUFFERS in entries:
-        buffers = entries.pop(BUFFERS)
-        for beta, key in buffer_keys(group["betas"]).items():
-            if not isinstance(buffers, Mapping) or beta not in buffers:
+    def from_saved(self, saved: Mapping[str, Any], group: Group) -> dict[str, Any]:
+        entries = {key: value for key, value in saved.items() if key != BUFFERS}
+        for beta, key in buffer_keys(group["betas"]).items() if BUFFERS in saved else ():
+            if not isinstance(saved[BUFFERS], Mapping) or beta not in saved[BUFFERS]:
                 raise ValueError(f"cannot load this checkpoint: {BUFFERS} is missing beta {beta}")
-            entries[key] = buffers[beta]
-    return entries
+            entries[key] = saved[BUFFERS][beta]
+        return entries
+
+    def __reduce__(self) -> Any:
+        return aggmo_with, (len(self.slots),)
 
 
 def _has_beta(index: int, most: int, group: Group) -> bool:
@@ -50,14 +53,6 @@ def aggmo_with(most: int) -> Rule:
         Slot(f"{BUFFERS}_{i}", when=partial(_has_beta, i, most), wide=i >= 3) for i in range(most)
     ]
 
-    @rule(
-        *slots,
-        counts=False,
-        refuses={"betas must all differ": lambda g: len(buffer_keys(g["betas"])) < len(g["betas"])},
-        to_saved=_to_saved,
-        from_saved=_from_saved,
-        remake=(aggmo_with, (most,)),
-    )
     def aggmo(
         x: Operands,
         lr: NotNegative = 1e-3,
@@ -72,7 +67,8 @@ def aggmo_with(most: int) -> Rule:
             setattr(x, slot.key, velocity)
             x.param = where(beta != ABSENT, x.param - rate * velocity, x.param)
 
-    return aggmo
+    refuses = {"betas must all differ": lambda g: len(buffer_keys(g["betas"])) < len(g["betas"])}
+    return AggMoRule(aggmo, tuple(slots), counts=False, refuses=refuses)
 
 
 aggmo = aggmo_with(4)

@@ -31,18 +31,18 @@ class Slot:
 
     key: str
     start: float | str = 0.0
-    """A number, the name of an option, or `"param"` for a copy of the parameter."""
+    """The first value: a number, the name of an option, or `"param"` for a copy of the weight."""
     when: str | Callable[[Group], bool] | None = None
-    """An option that must be on, or a test of the group that looks only at options' truth, strings,
-    lengths and being None. While it is off the slot reads as 0 and takes no memory."""
+    """The slot exists while this option, or this test of the group, is true. Otherwise it reads as
+    0 and takes no memory. A test may look only at options' truth, strings, lengths and None."""
     shape: tuple[int, ...] | None = None
-    """For whole-tensor rules: a shape other than the parameter's. Kept in full precision."""
+    """A whole-tensor rule may give a shape other than the parameter's. It keeps full precision."""
     deferred: bool = False
-    """For whole-tensor rules: the formula creates the entry when it first needs it."""
+    """A whole-tensor rule may create the entry itself, when it first needs it."""
     positive: bool = False
-    """Never negative, as a second moment. Its 8-bit form never rounds a positive value to 0."""
+    """The slot is never negative, so its 8-bit form never rounds a positive value to 0."""
     wide: bool | str = False
-    """Too delicate for 8 bits: always, or while the named option is on."""
+    """The slot is kept out of 8 bits: always, or while the named option is on."""
 
     def exists(self, group: Group) -> bool:
         if self.when is None:
@@ -50,7 +50,7 @@ class Slot:
         return bool(group[self.when] if isinstance(self.when, str) else self.when(group))
 
     def is_wide(self, group: Group) -> bool:
-        """Also true of any slot that starts as a copy of the parameter."""
+        """A slot that starts as a copy of the parameter is always wide."""
         wide = group[self.wide] if isinstance(self.wide, str) else self.wide
         return bool(wide) or self.start == "param"
 
@@ -60,7 +60,7 @@ class Scalar(Slot):
     """A state entry with one value per tensor."""
 
     plain: bool = False
-    """Saved as a Python number, because the class being replaced keeps one."""
+    """It is saved as a Python number, because the class being replaced keeps one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,33 +71,24 @@ class Rule:
     state: tuple[Slot, ...] = ()
     counts: bool | tuple[str, ...] | None = True
     """Whether `state["step"]` is kept: always, or while all the named options are on. Stochastic
-    rounding keeps it regardless, except under None, which leaves the key to another rule."""
+    rounding keeps it regardless. None marks a stage, which leaves that key to the tensor's rule."""
     narrow_count: bool = False
-    """The count is float32, as in torch's class, and stops at 2^24 as it does there. Stochastic
-    rounding widens it regardless, since its noise must differ at every step."""
+    """The count is float32 and stops at 2^24, as in torch's class. Stochastic rounding widens it,
+    since its noise must differ at every step."""
     refuses: Mapping[str, Callable[[Group], Any]] = field(default_factory=dict)
-    """Options that do not go together: an error's message, and the test that raises it."""
+    """Maps an error's message to a test for options that do not go together."""
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """Group keys that the class being replaced adds, though they are not arguments."""
+    """The class being replaced adds these keys to a group, though they are not arguments."""
     sparse: Callable[[Group], bool] | None = None
-    """Accepts sparse gradients, and says whether rows that have none may be skipped."""
+    """The rule takes sparse gradients, and this says whether it may skip the rows they lack."""
     rateless: bool = False
     """`lr` is accepted and has no effect, even at 0."""
     whole: Callable[[tuple[int, ...], Group], Sequence[Slot]] | None = None
-    """Marks torch code over whole tensors, which is not traced, and gives its slots by shape."""
+    """The formula is torch code over whole tensors, and this gives its slots for a shape."""
     waits: bool = False
     """The formula reads tensor values on the host."""
     stores_grad: bool = False
-    """What the formula assigns to `x.grad` is written to `.grad`. Only mmopt's own stages do so."""
-    applied_by: Rule | None = None
-    """For Muon: `x.grad` goes to a buffer instead, is orthogonalised there, and is then this rule's
-    gradient."""
-    to_saved: Callable[[dict[str, Any], Group], dict[str, Any]] | None = None
-    """Gives a parameter's entries the form that they have in a checkpoint."""
-    from_saved: Callable[[dict[str, Any], Group], dict[str, Any]] | None = None
-    """The reverse. Neither changes the dict that it is given."""
-    remake: tuple[Callable[..., Rule], tuple[Any, ...]] | None = None
-    """For a rule that a function makes: that function and its arguments, for pickle."""
+    """The new `x.grad` is stored: in `.grad` by a stage, and in a buffer by Muon."""
 
     def __post_init__(self) -> None:
         keys = [*_OPERANDS, *(slot.key for slot in self.state)]
@@ -129,14 +120,15 @@ class Rule:
 
     @property
     def moves_weights(self) -> bool:
-        return not self.stores_grad or self.applied_by is not None
+        """False only of the stage that rewrites gradients."""
+        return not (self.stores_grad and self.counts is None)
 
     def __deepcopy__(self, memo: Any) -> Rule:
         return self
 
     def __reduce__(self) -> Any:
-        """Pickled by name, as a function is."""
-        return self.remake or (pkgutil.resolve_name, (f"{self.formula.__module__}:{self.name}",))
+        """A rule is pickled by name, as a function is."""
+        return pkgutil.resolve_name, (f"{self.formula.__module__}:{self.name}",)
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:

@@ -36,7 +36,6 @@ def muon_update(
     Slot("momentum_buffer", wide=True),
     counts=False,
     stores_grad=True,
-    applied_by=muon_update,
     refuses={"Muon is not differentiable": lambda group: group.get("differentiable")},
 )
 def muon(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from .definition import Rule
 from .language import CONDITIONS, Node, in_order, where
+from .muon import muon, muon_update
 from .ranges import ABSENT, UpTo
 from .symbolic import agrees_on_plain_values, plain_values, run_formula
 
@@ -21,7 +22,7 @@ class Option(NamedTuple):
     choice: str | None = None
     """For a string option: the number is 1 if it equals this, else 0."""
     missing: float | None = None
-    """Stands in for None, a missing item or a `key` of None. Without it they are errors."""
+    """This stands in for None, a missing item or a `key` of None. Otherwise they are errors."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +139,7 @@ def trace(rule: Rule) -> Program:
         return Program((), (), (), (), Node("param"), None, ())
     tracer = _Tracer()
     # Muon's second pass reads the same table of numbers, so its options come first.
-    options = rule.applied_by.options | rule.options if rule.applied_by else rule.options
+    options = muon_update.options | rule.options if rule is muon else rule.options
     symbols = {key: tracer.symbol(rule, key, default) for key, default in options.items()}
     results = run_formula(rule, symbols)
     for plain in plain_values(rule):

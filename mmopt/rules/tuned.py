@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from . import adam
@@ -13,7 +12,6 @@ from .parts import MOMENTS, PEAK
 _RARE = ("amsgrad", "cautious_decay")
 
 
-@cache
 def _tuned(rule: Rule) -> Rule:
     off = {key: False for key in _RARE if key in rule.options}
 
@@ -27,7 +25,7 @@ def _tuned(rule: Rule) -> Rule:
     kept = [option for option in signature.parameters.values() if option.name not in off]
     formula.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
     formula.__name__ = f"{rule.name}_tuned"
-    return replace(rule, formula=formula, state=MOMENTS, remake=(_tuned, (rule,)))
+    return replace(rule, formula=formula, state=MOMENTS)
 
 
 TUNED = {rule: _tuned(rule) for rule in (adam.adam, adam.adamw)}
