@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from . import optim
 from .engine.choice import backends
+from .graphs.function import graphed
 from .optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
 from .optim.classes import (
     ASGD,
@@ -118,6 +119,7 @@ __all__ = [
     "clip_grad_norm_",
     "create",
     "get",
+    "graphed",
     "lr_scheduler",
     "muon_groups",
     "optim",

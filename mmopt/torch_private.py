@@ -62,6 +62,16 @@ def tensor_without_memory(kind: type, like: Tensor, dtype: torch.dtype) -> Any:
     )
 
 
+def step_hooks(optimizer: Any) -> list[Any]:
+    """A graph holds what the hooks did when it was captured, and would miss a new one."""
+    return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+
+
+def note_step(optimizer: Any) -> None:
+    """Without this a scheduler that is made after a capture warns that no step was taken."""
+    optimizer._opt_called = True
+
+
 # The rest is for Stack.
 
 version_of = attrgetter("_version")

@@ -48,6 +48,7 @@ def test_every_page_with_code_is_run_and_every_link_leads_somewhere():
         "new-rule",
         "stack",
         "sweeps",
+        "graphs",
         "muon",
         "8-bit",
         "average",
@@ -73,6 +74,12 @@ def test_the_table_of_optimizers_is_true():
     }
     assert fused.pop("lookahead")
     assert fused == {n: not mmopt.get(n).rule.whole for n in mmopt.available() if n != "lookahead"}
+
+
+def test_graphs(run):
+    names = run("docs/graphs.md")
+    assert len(names["losses"]) == names["optimizer"].state[names["model"][0].weight]["step"] == 5
+    assert distance(names["model"], names["start"]) > 0
 
 
 def test_readme(run):

@@ -6,7 +6,8 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "mmopt"
-LAYERS = ["rules", "plan", "codegen", "fallback", "engine", "optim", "stack", "population", "cli"]
+LAYERS = ["rules", "plan", "codegen", "fallback", "engine", "optim", "stack", "population"]
+LAYERS += ["graphs", "cli"]
 
 
 def imports():

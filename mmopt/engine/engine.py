@@ -2,7 +2,9 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -33,6 +35,17 @@ _NEEDS = {
 # Looking up an enum's member takes as long as the guard spends on a tensor.
 _SYNC, _SLOW, _WRITES_GRAD = map(int, (Need.SYNC, Need.SLOW, Need.WRITES_GRAD))
 _UPDATE, _CLIP = Action.UPDATE, Action.CLIP
+_interceptor: ContextVar[Callable[..., None] | None] = ContextVar("interceptor", default=None)
+
+
+@contextmanager
+def intercepting(run: Callable[..., None]) -> Iterator[None]:
+    """In this block `run` stands in for `Engine.run`, and has to keep alive what it captures."""
+    token = _interceptor.set(run)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
 
 
 class PreparedStep(NamedTuple):
@@ -87,6 +100,9 @@ class Engine:
 
     def step(self, inputs: StepInputs, config: StepConfig, commit: Commit = ()) -> None:
         """A call that raises has changed nothing. `commit` runs along with the launches."""
+        (_interceptor.get() or Engine.run)(self, inputs, config, commit)
+
+    def run(self, inputs: StepInputs, config: StepConfig, commit: Commit) -> None:
         with self.lock:
             self.launch(self.prepare(inputs, config), commit)
             if config.action is _UPDATE:
@@ -136,7 +152,8 @@ class Engine:
                 raise RuntimeError(
                     f"this step cannot be captured in a CUDA graph: {launches.waits}"
                 )
-            self._captured |= {id(kept): kept for kept in (plan, launches, *found.state_tensors)}
+            if _interceptor.get() is None:
+                self._captured |= {id(x): x for x in (plan, launches, *found.state_tensors)}
         return PreparedStep(launches, inputs, found, write_back)
 
     def _slow_path(

@@ -20,6 +20,7 @@ from ..plan.problems import label_in
 from ..plan.storage import AVERAGE, STORAGE_DEFAULTS
 from ..plan.structure import Structure
 from ..plan.tensors import State, local, parameters_of
+from ..plan.workspace import is_capturing
 from ..rules.adam import adam, adamw
 from ..rules.aggmo import AggMoRule
 from ..rules.definition import Group, Rule
@@ -243,6 +244,8 @@ class FusedOptimizer(Optimizer):
         """
         rates = (group["lr"] for group in self.param_groups)
         if self.state or not all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates):
+            return False
+        if is_capturing():  # The rule keeps no state, and the gradients cannot be read.
             return False
         grads = [p.grad for p in parameters_of(self.param_groups) if p.grad is not None]
         return bool(grads) and not any(local(grad).any() for grad in grads)

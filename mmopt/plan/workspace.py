@@ -41,6 +41,8 @@ class Workspace:
 
     models: Tensor
     """This device's copy of the policy's table."""
+    sends_args = True
+    """False during a capture whose owner calls `send_args` before each replay."""
 
     def __init__(self, device: torch.device, args: StepArgs) -> None:
         self.device, self.on_host, self.is_cuda = device, is_host(device), device.type == "cuda"
@@ -77,6 +79,10 @@ class Workspace:
             self._snapshots[content] = spare.pop().copy_(raw) if spare else raw.pin_memory()
         return self._snapshots[content].view(source.dtype).view(source.shape)
 
+    def send_args(self) -> None:
+        host = self._host_args.host
+        self.args.copy_(self._staged(host) if self.is_cuda else host, non_blocking=True)
+
     def begin(self, found: GuardResult) -> int:
         """Sends the step's arguments. Returns the queue: a stream, or a number of threads.
 
@@ -92,9 +98,8 @@ class Workspace:
                 found.state_tensors.append(option)
             form = Format.FLOAT64 if option.itemsize == 8 else Format.FLOAT32
             args.operands[index] = option.data_ptr() | form << FORMAT_SHIFT
-        if not self.on_host:
-            source = self._staged(args.host) if self.is_cuda else args.host
-            self.args.copy_(source, non_blocking=True)
+        if self.sends_args and not self.on_host:
+            self.send_args()
         if not self.is_cuda:
             return torch.get_num_threads()
         stream = torch.cuda.current_stream(self.device.index)

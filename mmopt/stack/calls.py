@@ -16,7 +16,7 @@ class Unbatchable(Exception):
     """The members have to run in a loop. The message says why, and what would let them batch."""
 
 
-def _parts(tree: Any) -> dict[Any, Any] | None:
+def parts_of(tree: Any) -> dict[Any, Any] | None:
     """What a tuple, list, dict or dataclass holds. Anything else is a leaf."""
     if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
@@ -28,15 +28,15 @@ def _parts(tree: Any) -> dict[Any, Any] | None:
 
 
 def leaves(tree: Any) -> list[Any]:
-    parts = _parts(tree)
+    parts = parts_of(tree)
     return [tree] if parts is None else [leaf for part in parts.values() for leaf in leaves(part)]
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """A container in which nothing changes is kept, so that a member can still append to it."""
-    if (parts := _parts(tree)) is None:
+    if (parts := parts_of(tree)) is None:
         return function(tree, *others)
-    rest = [_parts(other) or {} for other in others]
+    rest = [parts_of(other) or {} for other in others]
     if any(other.keys() != parts.keys() for other in rest):
         return function(tree, *others)
     new = {key: map_leaves(function, parts[key], *[other[key] for other in rest]) for key in parts}

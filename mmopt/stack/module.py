@@ -29,7 +29,7 @@ class Stack(nn.ModuleDict):
 
     def __init__(self, models: Mapping[str, nn.Module] | Iterable[nn.Module]) -> None:
         super().__init__()
-        self._batcher, self._paused = Batcher(), frozenset[str]()
+        self._batcher, self._paused = Batcher(), set[str]()
         if not isinstance(models, Iterable) or isinstance(models, nn.Sequential):
             raise TypeError(f"models must be a list or dict of modules, not a {type(models)}")
         if not isinstance(models, Mapping | nn.ModuleDict):
@@ -86,7 +86,8 @@ class Stack(nn.ModuleDict):
         paused = frozenset(names)
         if unknown := paused - self._modules.keys():
             raise KeyError(f"the stack has no member {min(unknown)!r}, only {list(self)}")
-        self._paused = paused
+        self._paused.clear()  # In place, since `graphed` takes a new attribute for a new model.
+        self._paused.update(paused)
         self._batcher.pauses.set({name: name in paused for name in self}, self.values())
 
     @property

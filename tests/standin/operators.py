@@ -55,15 +55,36 @@ def for_cpu(value, later=False):
     return CPU if isinstance(value, torch.device) else value
 
 
+def seeding():
+    """What seeds a kernel's draws. They follow CUDA's generator, and leave the CPU's as it is."""
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+
+    def position():
+        return generator.initial_seed() + generator.get_offset()
+
+    if torch.cuda.is_current_stream_capturing():  # Each replay moves the generator on.
+        return lambda salt=library.counts.kernels: position() + (salt << 20)
+    fixed = position()
+    return lambda: fixed
+
+
 def queue_effect(stream, operator, args, kwargs, outputs):
     later = not library.is_idle(stream)
     args, kwargs = mapped(lambda value: for_cpu(value, later), (args, kwargs))
     kwargs.pop("pin_memory", None)
     targets = [] if operator._schema.is_mutable else leaves(mapped(for_cpu, outputs))
 
+    draws = torch.Tag.nondeterministic_seeded in operator.tags
+    seed = seeding() if draws else None
+
     def work():
-        for target, value in zip(targets, leaves(operator(*args, **kwargs)), strict=False):
-            if isinstance(target, Tensor):
+        with torch.random.fork_rng([], enabled=draws):
+            if draws:
+                torch.default_generator.manual_seed(seed())
+            values = leaves(operator(*args, **kwargs))
+        for target, value in zip(targets, values, strict=False):
+            # In eval mode the CPU's BatchNorm leaves the saved statistics empty.
+            if isinstance(target, Tensor) and value.numel():
                 target.copy_(value)
 
     library.submit(stream, work)

@@ -1,0 +1,1 @@
+"""`graphed`: a whole training step as one CUDA graph."""

@@ -1,0 +1,193 @@
+"""What a function's Python code reads. A graph is valid only while none of it changes."""
+
+import dis
+import inspect
+import random
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from itertools import compress
+from operator import is_
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..stack.calls import PLAIN
+from ..stack.columns import is_dense, requires_grad
+from ..stack.naming import plainly
+from ..stack.stamps import Addresses, Contents
+from ..stack.watch import HOOKS
+
+_LIBRARIES = sys.stdlib_module_names | {"torch", "mmopt"}
+_Names = frozenset[str]
+
+
+def is_same(new: Any, old: Any) -> bool:
+    return new is old or (type(new) is type(old) and isinstance(new, PLAIN) and new == old)
+
+
+@cache
+def _names_in(code: CodeType) -> tuple[_Names, _Names]:
+    """Its attributes, with "()" after those that it calls, and its global variables."""
+    attributes, variables = set[str](), set[str]()
+    for op in dis.get_instructions(code):
+        if isinstance(op.argval, CodeType):
+            nested = _names_in(op.argval)
+            attributes, variables = attributes | nested[0], variables | nested[1]
+        elif op.opname.endswith("_GLOBAL"):
+            variables.add(op.argval)
+        elif op.opname.endswith(("_ATTR", "_METHOD")):
+            is_called = op.opname == "LOAD_METHOD" or "NULL" in op.argrepr.replace(op.argval, "")
+            attributes.add(op.argval + "()" * is_called)
+    return frozenset(attributes), frozenset(variables)
+
+
+def _named_in(namespace: Mapping[str, Any], names: _Names) -> set[str]:
+    """So `optimizer.step()` does not name a trainer's counter `step`."""
+    called = {name[:-2] for name in names if name.endswith("()")} & namespace.keys()
+    return (namespace.keys() & names) | {name for name in called if callable(namespace[name])}
+
+
+def _is_library(function: FunctionType) -> bool:
+    package = (function.__globals__.get("__name__") or "").partition(".")[0]
+    return package in _LIBRARIES or "-packages" in function.__code__.co_filename
+
+
+def _item(items: list[Any], index: int) -> Any:
+    return items[index] if index < len(items) else None
+
+
+class Watch:
+    """Follows the variables and attributes that the code names, and no others."""
+
+    def __init__(self, function: Callable[..., Any], others: Iterable[tuple[str, Any]]) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self.scalers: list[torch.amp.GradScaler] = []
+        self._values: list[tuple[str, Callable[[], Any], Any]] = []
+        self._dicts: dict[int, tuple[str, dict[Any, Any], dict[Any, Any]]] = {}
+        """By id: a label, a dict that belongs to a module, and a copy of it."""
+        self._seen: dict[tuple[int, _Names], Any] = {}
+        self._followed: set[FunctionType] = set()
+        self._function = inspect.unwrap(getattr(function, "__func__", function))
+        code = getattr(self._function, "__code__", None)
+        for label, value in (("the function", function), *others):
+            plainly(self._visit, label, value, _names_in(code)[0] if code else frozenset())
+        self._contents = Contents(live for _, live, _ in self._dicts.values())
+        self._addresses = plainly(Addresses, filter(is_dense, self.tensors.values()))
+        self._trains = plainly(list, map(requires_grad, self.tensors.values()))
+
+    @property
+    def trained(self) -> list[Tensor]:
+        """The tensors that a backward pass may give a `.grad`."""
+        return [t for t in compress(self.tensors.values(), self._trains) if t.is_leaf]
+
+    def change(self) -> str | None:
+        """Names something that has changed."""
+        for label, read, value in self._values:
+            if not is_same(read(), value):
+                return label
+        if not self._contents.is_unchanged():
+            for label, live, old in self._dicts.values():
+                for key in live.keys() | old.keys():
+                    if not is_same(live.get(key), old.get(key)):
+                        return f"{label}.{key}" if isinstance(key, str) else f"a hook of {label}"
+        if not plainly(self._addresses.is_unchanged):
+            return "the memory of a tensor"
+        if not plainly(all, map(is_, self._trains, map(requires_grad, self.tensors.values()))):
+            return "the requires_grad of a tensor"
+        return None
+
+    def note(self, label: str, read: Callable[[], Any]) -> Any:
+        self._values.append((label, read, value := read()))
+        return value
+
+    def _visit(self, label: str, value: Any, names: _Names) -> None:
+        if isinstance(value, PLAIN) or (id(value), names) in self._seen:
+            return
+        self._seen[id(value), names] = value
+        if isinstance(value, Tensor):
+            self.tensors[id(value)] = value
+            if value.is_cpu and value.ndim == 0:  # A GPU's operators take it as a plain number.
+                self.note(label, lambda: repr(value.item()))
+        elif isinstance(value, FunctionType | MethodType):
+            self._visit_function(label, value)
+        elif isinstance(value, partial):
+            self._visit(label, (value.func, value.args, value.keywords), names)
+        elif isinstance(value, list | tuple | dict):
+            self._visit_items(label, value, names)
+        elif isinstance(value, np.random.Generator):
+            self.note(label, lambda: repr(value.bit_generator.state))
+        elif isinstance(value, random.Random):
+            self.note(label, lambda: hash(value.getstate()))
+        elif isinstance(value, nn.Module):
+            self._visit_module(label, value, names)
+        elif isinstance(namespace := getattr(value, "__dict__", None), Mapping):
+            if isinstance(value, torch.amp.GradScaler):
+                self.scalers.append(value)
+            own = {"last_epoch"} if isinstance(value, LRScheduler) else {"__wrapped__"}
+            if "__path__" not in namespace:  # A package's names lead all over a library.
+                for name in _named_in(namespace, names | own):
+                    found = self.note(f"{label}.{name}", partial(namespace.get, name))
+                    self._visit(f"{label}.{name}", found, names)
+                self._visit_class(label, value, names | {"__call__"})
+
+    def _visit_function(self, label: str, value: Any) -> None:
+        function, owner = getattr(value, "__func__", value), getattr(value, "__self__", None)
+        function = inspect.unwrap(function)
+        if not isinstance(function, FunctionType):
+            return self._visit(label, function, frozenset())
+        if function is not self._function and _is_library(function):
+            return self._visit(label, owner, frozenset())
+        code, namespace = function.__code__, function.__globals__
+        names, variables = _names_in(code)
+        self._visit(label if isinstance(owner, nn.Module) else "self", owner, names)
+        if function in self._followed:
+            return None
+        self._followed.add(function)
+        for name in variables & namespace.keys():
+            self._visit(name, self.note(name, partial(namespace.get, name)), names)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                if name != "__class__":
+                    read = partial(getattr, cell, "cell_contents")
+                    self._visit(name, self.note(name, read), names)
+        return self._visit("a default", (function.__defaults__, function.__kwdefaults__), names)
+
+    def _visit_class(self, label: str, owner: Any, names: _Names) -> None:
+        for kind in type(owner).__mro__:
+            for name in _named_in(vars(kind), names):
+                found = vars(kind)[name]
+                found = found.fget if isinstance(found, property) else found
+                if isinstance(found, FunctionType):
+                    self._visit_function(label, MethodType(found, owner))
+                elif isinstance(found, PLAIN):  # It is a default, which the object may yet set.
+                    self.note(f"{label}.{name}", partial(getattr, owner, name))
+
+    def _visit_items(self, label: str, items: Any, names: _Names) -> None:
+        is_dict = isinstance(items, dict)
+        if "append()" in names and not is_dict and all(isinstance(item, PLAIN) for item in items):
+            return  # It is a log of numbers, which has no bearing on the step.
+        if not isinstance(items, tuple):
+            self.note(label, partial(len, items))
+        for key, item in list(items.items() if is_dict else enumerate(items)):
+            where = f"{label}[{key!r}]" if isinstance(key, PLAIN) else label
+            if not isinstance(items, tuple):
+                self.note(where, partial(items.get, key) if is_dict else partial(_item, items, key))
+            self._visit(where, item, names)
+
+    def _visit_module(self, label: str, module: nn.Module, names: _Names) -> None:
+        namespace = vars(module)
+        if id(namespace) not in self._dicts:
+            registries = [namespace[key] for key in ("_parameters", "_buffers", "_modules", *HOOKS)]
+            for found in (namespace, *registries):
+                self._dicts[id(found)] = label, found, dict(found)
+            for name, item in (pair for found in registries for pair in found.items()):
+                self._visit(f"{label}.{name}", item, frozenset())
+        for name in _named_in(namespace | namespace["_modules"], names):
+            self._visit(f"{label}.{name}", getattr(module, name), names)
+        self._visit_class(label, module, names | {"forward"})
