@@ -173,6 +173,7 @@ def test_mypy_sees_the_arguments(tmp_path):
         "mmopt.AdamW(params, weight_decy=0.1)\n"
         "mmopt.optim.RMSprop(params, centered='yes')\n"
         "mmopt.AdamWScheduleFree(params).eval()\n"
+        "mmopt.optim.Adafactor(params, beta2_decay=-0.5), mmopt.Adafactor(params, beta1=0.5)\n"
     )
     report = run_python("-m", "mypy", script, check=False, cwd=ROOT).stdout
     assert re.findall(r"user\.py:(\d+): error", report) == ["4", "5"], report

@@ -3,60 +3,24 @@
 import sys
 from typing import TYPE_CHECKING
 
-import torch.optim as _torch_optim
-from torch.optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
+import torch
+from torch.optim import LBFGS as LBFGS
+from torch.optim import Optimizer as Optimizer
+from torch.optim import SparseAdam as SparseAdam
+from torch.optim import lr_scheduler as lr_scheduler
+from torch.optim import swa_utils as swa_utils
 
-from .classes import (
-    ASGD,
-    SGD,
-    Adadelta,
-    Adagrad,
-    Adam,
-    Adamax,
-    AdamW,
-    AdamW8bit,
-    AdamWScheduleFree,
-    AdEMAMix,
-    Lion,
-    Muon,
-    NAdam,
-    RAdam,
-    RMSprop,
-    Rprop,
-)
-from .classes import TorchAdafactor as Adafactor
+from . import classes
 
-__all__ = [
-    "ASGD",
-    "LBFGS",
-    "SGD",
-    "AdEMAMix",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "AdamW8bit",
-    "AdamWScheduleFree",
-    "Adamax",
-    "Lion",
-    "Muon",
-    "NAdam",
-    "Optimizer",
-    "RAdam",
-    "RMSprop",
-    "Rprop",
-    "SparseAdam",
-    "lr_scheduler",
-    "swa_utils",
-]
+Adafactor = classes.TorchAdafactor
 
-if not TYPE_CHECKING:  # what only some versions of torch have
-    globals().update(
-        {n: getattr(_torch_optim, n) for n in _torch_optim.__all__ if n not in __all__}
-    )
-    __all__ = sorted({*__all__, *_torch_optim.__all__})
+if TYPE_CHECKING:
+    from .classes import *  # type: ignore[assignment]  # noqa: F403
+else:
+    __all__ = sorted({*torch.optim.__all__, *classes.__all__})
+    for _name in set(__all__) - {"Adafactor"}:
+        globals()[_name] = getattr(classes if _name in classes.__all__ else torch.optim, _name)
 
-# For `from mmopt.optim.lr_scheduler import ...`.
+# These are for `from mmopt.optim.lr_scheduler import ...`.
 sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
 sys.modules[f"{__name__}.swa_utils"] = swa_utils

@@ -71,7 +71,8 @@ class FusedOptimizer(Optimizer):
         self._engine = Engine(backend, self._model_names())
         self._held: set[int] | None = set()
         """While the constructor runs, the ids of the parameters so far."""
-        self._check_group(defaults)
+        if not isinstance(params, list) or not params or isinstance(params[0], dict):
+            self._check_group(defaults)  # Otherwise they are checked as the one group's options.
         super().__init__(params, defaults)
         self._held = None
         accelerate.forward_settings(self._per_optimizer)

@@ -4,6 +4,7 @@ Type checkers read classes.pyi in place of this file: tests/programs/write_stub.
 """
 
 from ..rules import a2grad, adam, aggmo, classic, layerwise, momentum, muon, ranger, recent
+from ..rules.definition import Rule
 from ..rules.matrix import adafactor, projected, shampoo, swats
 from .bases import (
     AdagradBase,
@@ -14,6 +15,7 @@ from .bases import (
     LionBase,
     TorchAdafactorBase,
 )
+from .group_rules import BUILT_IN
 from .schedule_free import ScheduleFreeBase
 from .single import RuleOptimizer
 
@@ -112,93 +114,33 @@ class QHM(FromTorchOptimizer):
     GRAD, DIRECT = "grad", "direct"
 
 
-class A2GradExp(FromTorchOptimizer):
-    rule = a2grad.a2gradexp
+# The rest of torch_optimizer's classes are nothing but their rules.
+for _name, _rule in {
+    "A2GradExp": a2grad.a2gradexp,
+    "A2GradInc": a2grad.a2gradinc,
+    "A2GradUni": a2grad.a2graduni,
+    "AccSGD": momentum.accsgd,
+    "AdaBelief": adam.adabelief,
+    "AdaBound": adam.adabound,
+    "AdaMod": adam.adamod,
+    "Adafactor": adafactor.adafactor,
+    "AdamP": projected.adamp,
+    "Apollo": layerwise.apollo,
+    "DiffGrad": adam.diffgrad,
+    "Lamb": layerwise.lamb,
+    "NovoGrad": layerwise.novograd,
+    "PID": momentum.pid,
+    "QHAdam": adam.qhadam,
+    "Ranger": ranger.ranger,
+    "RangerQH": ranger.rangerqh,
+    "RangerVA": ranger.rangerva,
+    "SGDP": projected.sgdp,
+    "SGDW": momentum.sgdw,
+    "SWATS": swats.swats,
+    "Shampoo": shampoo.shampoo,
+    "Yogi": adam.yogi,
+}.items():
+    globals()[_name] = type(_name, (FromTorchOptimizer,), {"rule": _rule, "__module__": __name__})
 
-
-class A2GradInc(FromTorchOptimizer):
-    rule = a2grad.a2gradinc
-
-
-class A2GradUni(FromTorchOptimizer):
-    rule = a2grad.a2graduni
-
-
-class AccSGD(FromTorchOptimizer):
-    rule = momentum.accsgd
-
-
-class AdaBelief(FromTorchOptimizer):
-    rule = adam.adabelief
-
-
-class AdaBound(FromTorchOptimizer):
-    rule = adam.adabound
-
-
-class AdaMod(FromTorchOptimizer):
-    rule = adam.adamod
-
-
-class Adafactor(FromTorchOptimizer):
-    rule = adafactor.adafactor
-
-
-class AdamP(FromTorchOptimizer):
-    rule = projected.adamp
-
-
-class Apollo(FromTorchOptimizer):
-    rule = layerwise.apollo
-
-
-class DiffGrad(FromTorchOptimizer):
-    rule = adam.diffgrad
-
-
-class Lamb(FromTorchOptimizer):
-    rule = layerwise.lamb
-
-
-class NovoGrad(FromTorchOptimizer):
-    rule = layerwise.novograd
-
-
-class PID(FromTorchOptimizer):
-    rule = momentum.pid
-
-
-class QHAdam(FromTorchOptimizer):
-    rule = adam.qhadam
-
-
-class Ranger(FromTorchOptimizer):
-    rule = ranger.ranger
-
-
-class RangerQH(FromTorchOptimizer):
-    rule = ranger.rangerqh
-
-
-class RangerVA(FromTorchOptimizer):
-    rule = ranger.rangerva
-
-
-class SGDP(FromTorchOptimizer):
-    rule = projected.sgdp
-
-
-class SGDW(FromTorchOptimizer):
-    rule = momentum.sgdw
-
-
-class SWATS(FromTorchOptimizer):
-    rule = swats.swats
-
-
-class Shampoo(FromTorchOptimizer):
-    rule = shampoo.shampoo
-
-
-class Yogi(FromTorchOptimizer):
-    rule = adam.yogi
+__all__ = [name for name, value in globals().items() if isinstance(getattr(value, "rule", 0), Rule)]
+BUILT_IN.update({name.lower(): globals()[name] for name in __all__})

@@ -14,7 +14,7 @@ _CHANGE_THE_GOAL = ("maximize", "differentiable")
 Kind: TypeAlias = Any
 """A subclass of `RuleOptimizer`, which is built on this file."""
 BUILT_IN: dict[str, Kind] = {}
-"""mmopt's own classes, by their names in lower case. The registry fills it."""
+"""mmopt's own classes, by their names in lower case. classes.py fills it."""
 
 
 def unknown_name(name: str, known: Collection[str]) -> ValueError:

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import torch_private
@@ -27,6 +26,8 @@ from .checkpoint import CLIP_KEY, SKIPPED_KEY
 from .options import COUNT, COUNT_OR_ZERO, FRACTION, LIMIT, check_group, check_number
 
 _K, _ALPHA = "mmopt_lookahead_k", "mmopt_lookahead_alpha"
+_FORWARDED = ("ema_weights", "ema_state_dict", "backends_used", "train", "eval")
+"""The wrapper has these members if the optimizer inside has."""
 _RANGES = {"k": COUNT, "alpha": FRACTION, "clip_grad_norm": LIMIT}
 
 
@@ -125,7 +126,8 @@ class Lookahead(Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         inner = vars(self).get("optimizer")
-        if isinstance(inner, FusedOptimizer) and name in inner._per_optimizer:
+        is_setting = isinstance(inner, FusedOptimizer) and name in inner._per_optimizer
+        if is_setting or name in _FORWARDED:
             return getattr(inner, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
@@ -180,25 +182,6 @@ class Lookahead(Optimizer):
             return self._foreign.clip.counters.counts(ModelRow.SKIPPED)[""]
         return getattr(self.optimizer, "skipped_steps", self.param_groups[0].get(SKIPPED_KEY, 0))
 
-    @property
-    def backends_used(self) -> set[str]:
-        if self._foreign:
-            return self._foreign.slow.plan.backends() if self._foreign.slow.plan else set()
-        return self._inner("backends_used").backends_used
-
-    def _inner(self, member: str) -> FusedOptimizer:
-        if not hasattr(type(self.optimizer), member):
-            raise RuntimeError(f"{member} needs an mmopt optimizer inside Lookahead")
-        return self.optimizer  # type: ignore[return-value]
-
-    def ema_weights(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
-        """Within this block the model holds the average that `ema_decay` keeps."""
-        return self._inner("ema_weights").ema_weights(model)
-
-    def ema_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """A copy of the model's `state_dict` with the averages in it."""
-        return self._inner("ema_state_dict").ema_state_dict(model)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
 
@@ -232,7 +215,7 @@ class Lookahead(Optimizer):
             if self._foreign:
                 self._step_foreign(self._foreign, not counter, closure, loss)
             else:
-                self._step_fused(self._inner("step"), not counter)
+                self._step_fused(cast(FusedOptimizer, self.optimizer), not counter)
             if not getattr(self.optimizer, "current_accumulation_step", 0):
                 self._stamp(counter=(counter + 1) % self.k, lookahead_steps=steps + 1)
         return loss
@@ -240,7 +223,7 @@ class Lookahead(Optimizer):
     def _step_fused(self, inner: FusedOptimizer, is_due: bool) -> None:
         if inner._lookahead != (0, self.alpha):
             inner._engine.forget_plan()  # A plan holds `alpha`.
-        scaling = {key: vars(self)[key] for key in ("grad_scale", "found_inf") if key in vars(self)}
+        scaling = {k: v for k, v in vars(self).items() if k in ("grad_scale", "found_inf")}
         try:
             inner._lookahead = int(is_due), self.alpha
             vars(inner).update(scaling)

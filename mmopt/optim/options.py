@@ -84,7 +84,9 @@ def check_number(name: str, value: Any, bounds: Range) -> None:
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, not of shape {tuple(value.shape)}")
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Integral if bounds.integer else Real):
+    # The built-in types come first, since a test for an abstract one is ten times as slow.
+    kinds = (int, Integral) if bounds.integer else (float, int, Real)
+    if isinstance(value, bool) or not isinstance(value, kinds):
         raise TypeError(f"{name} must be {bounds.words}, not {value!r}")
     if not bounds.low <= float(value) <= bounds.high or value in bounds.excludes:
         raise ValueError(f"{name} must be {bounds.words}, not {value!r}")

@@ -11,11 +11,6 @@ from .options import COUNT, FRACTION, check_number
 from .single import RuleOptimizer
 
 _LOOKAHEAD = "lookahead"
-BUILT_IN.update(
-    (name.lower(), value)
-    for name, value in vars(classes).items()
-    if isinstance(value, type) and issubclass(value, RuleOptimizer) and "rule" in vars(value)
-)
 
 
 def available() -> list[str]:

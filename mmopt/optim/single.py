@@ -84,14 +84,14 @@ class RuleOptimizer(FusedOptimizer):
     def bind(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The constructor's arguments by name, with defaults filled in."""
         try:
-            bound = cls.signature.bind(*args, **kwargs)
+            given = cls.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             options = ", ".join(list(cls.signature.parameters)[1:])
             raise TypeError(f"{cls.__name__}: {error}; its options are {options}") from None
-        bound.apply_defaults()
         if trace(cls.rule).param is None and cls.rule is not muon:
             raise TypeError(f"rule {cls.rule.name} never assigns to x.param")
-        return {**bound.arguments, **plain_options(cls.rule, bound.arguments), **cls.rule.extras}
+        usual = {name: parameter.default for name, parameter in cls.signature.parameters.items()}
+        return {**usual, **given, **plain_options(cls.rule, given), **cls.rule.extras}
 
     @classmethod
     def rule_for(cls, groups: list[dict[str, Any]]) -> Rule:

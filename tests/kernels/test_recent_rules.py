@@ -137,6 +137,14 @@ def test_evaluating_leaves_a_16_bit_run_as_it_was(dtype, masters):
     assert_same(param.detach(), (64 + 0.2 * (edited.state[param]["z"].float() - 64)).to(dtype))
 
 
+def test_lookahead_passes_the_modes_on():
+    optimizer = mmopt.Lookahead(mmopt.AdamWScheduleFree(params := make_params(SHAPES)))
+    train([optimizer], [params], 2)
+    optimizer.eval()
+    assert not optimizer.param_groups[0]["train_mode"]
+    assert not hasattr(mmopt.Lookahead(mmopt.AdamW(params)), "eval")
+
+
 def test_schedule_free_is_refused_where_it_would_have_no_modes():
     with pytest.raises(ValueError, match=r"train\(\) and eval\(\)"):
         mmopt.MultiModelOptimizer({"a": torch.nn.Linear(1, 1)}, rule="adamwschedulefree")

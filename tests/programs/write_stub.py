@@ -22,6 +22,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 """
+ALIASES = """
+_Rate = float | Tensor
+_Numbers = Sequence[float | Tensor] | ArrayLike
+"""
 WHEN_NOT_NONE = {"foreach": "bool", "fused": "bool", "state_dtype": "torch.dtype | str"}
 
 
@@ -33,8 +37,8 @@ def type_of(rule, parameter):
     if isinstance(default, bool | str):
         return type(default).__name__
     if isinstance(default, tuple):
-        return f"Sequence[float | Tensor{' | None' * (None in default)}] | ArrayLike"
-    kind = WHEN_NOT_NONE.get(name, "float | Tensor" if name == "lr" else "float")
+        return "Sequence[float | None]" if None in default else "_Numbers"
+    kind = WHEN_NOT_NONE.get(name, "_Rate" if name == "lr" else "float")
     if declared and (rule.annotation(name, Range) or ANY).integer:
         kind = "int"
     return kind + " | None" * (default is None)
@@ -50,7 +54,7 @@ def stub():
     bases = {(base.__module__, base.__name__) for kind in kinds for base in kind.__bases__}
     bases = {base for base in bases if base[0] != classes.__name__}
     lines = [HEADER, *(f"from {module} import {name}" for module, name in sorted(bases))]
-    lines += ["", "class _Keywords(TypedDict, total=False):"]
+    lines += [ALIASES, "class _Keywords(TypedDict, total=False):"]
     lines += [f"    {parameter.name}: {type_of(kinds[0].rule, parameter)}" for parameter in shared]
     for kind in kinds:
         arguments = ["self", "params: ParamsT"]
@@ -62,8 +66,8 @@ def stub():
         lines += ["", f"class {kind.__name__}({kind.__base__.__name__}):"]
         lines += [f"    {name}: str" for name in vars(kind) if name.isupper()]
         unbroken = (argument.replace(" ", "~") for argument in arguments)
-        definition = f"def __init__({', '.join(unbroken)}, **keywords:~Unpack[_Keywords])~->~None:"
-        wrapped = textwrap.wrap(definition, 92, subsequent_indent=" " * 4, break_on_hyphens=False)
+        definition = f"def __init__({', '.join(unbroken)}, **more:~Unpack[_Keywords])~->~None:"
+        wrapped = textwrap.wrap(definition, 96, subsequent_indent=" " * 4, break_on_hyphens=False)
         lines += [f"    {line}".replace("~", " ") for line in wrapped]
         lines.append(f'        """{inspect.getdoc(kind).splitlines()[0]}"""')
     return "\n".join(lines) + "\n"
