@@ -96,6 +96,21 @@ def test_at_most_twice_as_far_from_float64_as_torch(dtype, shape):
         assert found[0] <= 2 * found[1]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("adjust", [None, "spectral_unclamped"])
+def test_the_size_of_the_gradient_does_not_matter(target, monkeypatch, dtype, adjust):
+    """Up to where its norm overflows float32, and then there is no update, as in torch."""
+    monkeypatch.setattr(matrices, "product_dtype", lambda device, side: dtype)
+    for shape in ((4, 24), (24, 4), (6, 6)):
+        grad, params = torch.randn(shape), make_params([shape] * 4, target.device)
+        for param, scale in zip(params, (1, 2**-50, 2**50, 2**100), strict=True):
+            param.detach().zero_()
+            param.grad = (scale * grad).to(target.device)
+        make(target, params, eps=1e-30, adjust_lr_fn=adjust).step()
+        assert params[0].abs().min() > 0
+        assert_same(params[1:], [params[0], params[0], 0 * params[0]])
+
+
 def test_the_type_of_the_products_follows_the_instructions(monkeypatch):
     cpu = torch.device("cpu")
     for has_them, expected in ((False, torch.float32), (True, torch.bfloat16)):
@@ -199,7 +214,8 @@ def test_one_shape_is_one_batch_across_groups_and_waves_are_bounded(target, batc
     run()
     assert batches == [(5, 4, 16), (5, 3, 3)]
     monkeypatch.setitem(matrices.SLAB_SIZES, target.device, 128)
-    assert [len(memory) for memory in run().values() if memory.is_floating_point()] == [128]
+    buffers = [len(memory) for (_, use), memory in run().items() if use == "buffer"]
+    assert len(buffers) == 1 and buffers[0] <= 3 * matrices._ALIGNMENT + 4 * 128
     assert batches == [(2, 4, 16), (2, 4, 16), (1, 4, 16), (5, 3, 3)]
 
 

@@ -20,8 +20,10 @@ class FlushSubnormals {
 };
 
 // Calls body(begin, end) over [0, count). No result depends on which thread takes which range.
+// With `in_order`, thread i takes the i-th share, as it does in torch's operators.
 template <class Body>
-void parallel_ranges(int64_t count, int64_t elements, int threads, const Body& body) {
+void parallel_ranges(int64_t count, int64_t elements, int threads, const Body& body,
+                     bool in_order = false) {
   constexpr int64_t kWorthAThread = 16384;  // elements: about what waking one costs
   if (threads < 2 || elements < 2 * kWorthAThread) {
     [[maybe_unused]] const FlushSubnormals mode;
@@ -33,9 +35,12 @@ void parallel_ranges(int64_t count, int64_t elements, int threads, const Body& b
 #pragma omp parallel num_threads(threads)
   {
     [[maybe_unused]] const FlushSubnormals mode;
+    if (in_order) {
+#pragma omp for schedule(static) nowait
+      for (int i = 0; i < threads; ++i) body(count * i / threads, count * (i + 1) / threads);
+    } else {
 #pragma omp for schedule(dynamic) nowait
-    for (int64_t range = 0; range < ranges; ++range) {
-      body(count * range / ranges, count * (range + 1) / ranges);
+      for (int64_t i = 0; i < ranges; ++i) body(count * i / ranges, count * (i + 1) / ranges);
     }
   }
 }

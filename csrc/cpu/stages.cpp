@@ -64,11 +64,14 @@ void prepare(const Launch& launch, bool commit, Queue threads) {
 // The launch is copied so that no store of a kernel can be thought to change it.
 template <class Rule, int kVariant, bool kPeers = true, class Pass>
 void each_tile(const Launch& launch, Queue threads, const Pass& pass) {
-  parallel_ranges(launch.tile_count, launch.elements, threads, [&](int64_t begin, int64_t end) {
+  const auto body = [&](int64_t begin, int64_t end) {
     const Launch own = launch;
     Pool pool;
     for (int64_t i = begin; i < end; ++i) pass(Tile<Rule, kVariant, kPeers>(own, i, pool));
-  });
+  };
+  // Each of Muon's matrices then stays in the cache of the core that takes its products.
+  const bool in_order = launch.roles & (Role::kToBuffer | Role::kFromBuffer);
+  parallel_ranges(launch.tile_count, launch.elements, threads, body, in_order);
 }
 
 #define MMOPT_PASS(call) [&](auto&& tile) __attribute__((always_inline)) { tile.call; }

@@ -1,7 +1,8 @@
 """Muon's matrices, in slabs that fit one buffer. Those of one shape lie together, as a batch.
 
-For each slab, one pass writes momenta into the buffer, batched products orthogonalise them where
-they lie, and another pass applies them.
+For each slab, one pass writes momenta into the buffer, batched products orthogonalise them, and
+another pass applies them. That reads them where the last product leaves them, in its dtype, unless
+they have to be copied back: to be dealt out to shards, transposed or scaled down.
 """
 
 import math
@@ -18,16 +19,18 @@ from ..plan.layout import Rates, TensorRow
 from ..plan.plan import Bucket, Indices, Plan
 from ..plan.structure import StepInputs
 from ..plan.tensors import is_dense, local, memory_order, unflat
-from ..rules.matrix.orthogonal import orthogonalise_, product_dtype, scratch_bytes
+from ..rules.matrix.orthogonal import holds_result, orthogonalise_, product_dtype, scratch_bytes
 from ..rules.muon import SHAPE_THE_WORK, Iteration, matrix_shape, muon
 from ..rules.trace import trace
 from .partitions import Batch
-from .whole_matrices import InPlace, Shards
+from .whole_matrices import Shards
 
 SLAB_SIZES = {"cpu": 1 << 20, "cuda": 1 << 25}
 """Elements. A slab is larger only for one tensor, or one with its peers. The products take up to
 three times as much again as scratch memory."""
-_ALIGNMENT = 64
+_ALIGNMENT = 9 * 256
+"""Bytes. It is no power of two, so that a product's input and output do not contend for the same
+sets of the cache. On Zen 5 that makes the last product a fifth faster."""
 
 
 def _limit(device: torch.device) -> int:
@@ -44,17 +47,29 @@ class _Shape(NamedTuple):
     shards: Shards | None
     """None if this rank has whole matrices."""
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the products."""
+        return product_dtype(self.device, min(self.matrix))
+
     def _most_at_once(self) -> int:
         return max(1, _limit(self.device) // max(1, math.prod(self.matrix)))
 
-    def scratch_bytes(self, tensors: int) -> int:
+    def sizes(self, tensors: int, lie_as_batched: bool) -> tuple[int, int, int]:
+        """The bytes of that many tensors' momenta, of their results, and of scratch memory."""
         whole = math.prod(self.shards.shape if self.shards else self.local_shape)
-        count = min(self._most_at_once(), tensors * whole // max(1, math.prod(self.matrix)))
-        dtype = product_dtype(self.device, min(self.matrix))
-        return scratch_bytes(count, *self.matrix, self.iteration, dtype)
+        elements = tensors * math.prod(self.local_shape)
+        count, most = tensors * whole // max(1, math.prod(self.matrix)), self._most_at_once()
+        has_out = lie_as_batched and not self.shards and count <= most
+        has_out = has_out and holds_result(self.dtype, self.iteration)
+        scratch = scratch_bytes(min(count, most), *self.matrix, self.iteration, self.dtype, has_out)
+        return 4 * elements, has_out * self.dtype.itemsize * elements, scratch
 
-    def orthogonalise(self, scratch: Tensor, tensors: Tensor) -> None:
-        if tensors.numel():
+    def orthogonalise(self, scratch: Tensor, tensors: Tensor, out: Tensor | None = None) -> None:
+        if out is not None:
+            matrices, out = (each.view(-1, *self.matrix) for each in (tensors, out))
+            orthogonalise_(matrices, self.iteration, out.dtype, scratch, out)
+        elif tensors.numel():
             dtype = product_dtype(tensors.device, min(self.matrix))
             if scratch.device != tensors.device:  # FSDP2 has offloaded these shards.
                 size = scratch_bytes(self._most_at_once(), *self.matrix, self.iteration, dtype)
@@ -72,16 +87,28 @@ class _Matrix(NamedTuple):
     lies_as_batched: bool
 
 
+class _Placed(NamedTuple):
+    """A batch, and its bytes in the memory that all slabs share."""
+
+    batch: _Shape
+    positions: list[int]
+    momenta: slice
+    results: slice
+    """Empty if they overwrite the momenta."""
+
+
 class Slab(NamedTuple):
     buckets: list[Bucket]
-    buffers: dict[int, Tensor]
-    """By position, each laid out like its parameter."""
+    momenta: dict[int, Tensor]
+    results: dict[int, Tensor]
+    """Both are by position, and each tensor is laid out like its parameter."""
     memory: list[Tensor]
     orthogonalise: Callable[[], None]
 
-    def with_buffers(self, batch: Batch) -> Batch:
-        buffers: Any = list(map(self.buffers.get, batch.buckets.positions.ravel().tolist()))
-        return Batch(batch.place, batch.buckets._replace(buffers=buffers))
+
+def with_buffers(buffers: dict[int, Tensor], batch: Batch) -> Batch:
+    listed: Any = list(map(buffers.get, batch.buckets.positions.ravel().tolist()))
+    return Batch(batch.place, batch.buckets._replace(buffers=listed))
 
 
 def matrix_positions(plan: Plan) -> list[int]:
@@ -92,18 +119,21 @@ def matrix_positions(plan: Plan) -> list[int]:
 class Matrices:
     def __init__(self, plan: Plan, inputs: StepInputs, positions: list[int]) -> None:
         self._plan = plan
-        self._memory: dict[tuple[torch.device, torch.dtype], Tensor] = plan.cache.setdefault(
-            Matrices, {}
-        )
-        """The float32 buffer and the products' scratch bytes, which all kinds of step share.
+        self._memory: dict[tuple[torch.device, str], Tensor] = plan.cache.setdefault(Matrices, {})
+        """The bytes of the "buffer" and of the products' "scratch", which all kinds of step share.
         They are made before a step writes, so it cannot run out of memory halfway."""
         self._next_owner = 0
         self._matrices = {at: self._describe(inputs, at) for at in positions}
         options = enumerate(trace(muon).options, len(Rates))
         firsts = np.unique(plan.args.rows[positions, TensorRow.OPTIONS])
         numbers = np.add.outer(firsts, [at for at, each in options if each.key in SHAPE_THE_WORK])
-        values, built_for = plan.args.values, plan.args.values[numbers].tobytes()
-        self.is_stale = lambda: values[numbers].tobytes() != built_for
+        values, batches = plan.args.values, {each.batch for each in self._matrices.values()}
+
+        def inputs_of_layout() -> tuple[Any, ...]:
+            return values[numbers].tobytes(), [batch.dtype for batch in batches]
+
+        built_for = inputs_of_layout()
+        self.is_stale = lambda: inputs_of_layout() != built_for
 
     def __contains__(self, position: int) -> bool:
         return position in self._matrices
@@ -155,54 +185,66 @@ class Matrices:
             yield slab
 
     def slabs(self, buckets: Sequence[Bucket]) -> list[Slab]:
-        layouts, needed = [], defaultdict[tuple[torch.device, torch.dtype], int](int)
+        layouts, needed = [], defaultdict[tuple[torch.device, str], int](int)
         for slab in self._cut(buckets):
             batches: dict[_Shape, list[int]] = defaultdict(list)
             for at in (at for bucket in slab for at in bucket.positions if at in self):
                 batches[self._matrices[at].batch].append(at)
             ends, placed = defaultdict[torch.device, int](int), []
             for batch, positions in batches.items():
-                start = ends[batch.device] + -ends[batch.device] % _ALIGNMENT
-                end = ends[batch.device] = start + len(positions) * math.prod(batch.local_shape)
-                sizes = {torch.float32: end, torch.uint8: batch.scratch_bytes(len(positions))}
-                for dtype, size in sizes.items():
-                    needed[batch.device, dtype] = max(needed[batch.device, dtype], size)
-                placed.append((batch, positions, slice(start, end)))
+                as_batched = all(self._matrices[at].lies_as_batched for at in positions)
+                *sizes, scratch = batch.sizes(len(positions), as_batched)
+                parts = []
+                for size in sizes:
+                    start = ends[batch.device] + -ends[batch.device] % _ALIGNMENT
+                    ends[batch.device] = start + size
+                    parts.append(slice(start, start + size))
+                for use, size in {"buffer": ends[batch.device], "scratch": scratch}.items():
+                    needed[batch.device, use] = max(needed[batch.device, use], size)
+                placed.append(_Placed(batch, positions, *parts))
             layouts.append((slab, placed))
-        for (device, dtype), size in needed.items():
-            if (device, dtype) not in self._memory or len(self._memory[device, dtype]) < size:
-                self._memory[device, dtype] = torch.zeros(size, dtype=dtype, device=device)
+        for key, size in needed.items():
+            if key not in self._memory or len(self._memory[key]) < size:
+                self._memory[key] = torch.zeros(size, dtype=torch.uint8, device=key[0])
         return [self._slab(*layout) for layout in layouts]
 
-    def _slab(self, buckets: list[Bucket], placed: list[tuple[_Shape, list[int], slice]]) -> Slab:
-        buffers, memory, calls = {}, [], []
-        for batch, positions, where in placed:
-            memory += [self._memory[batch.device, dtype] for dtype in (torch.uint8, torch.float32)]
-            work = partial(batch.orthogonalise, memory[-2])
-            tensors, apart = memory[-1][where].view(len(positions), *batch.local_shape), []
-            for at, place in zip(positions, tensors.unbind(), strict=True):
-                matrix, buffer = self._matrices[at], place
-                if matrix.order != tuple(range(place.ndim)):
-                    flat = place.view(-1)
-                    memory.append(flat if matrix.lies_as_batched else torch.zeros_like(flat))
-                    buffer = unflat(memory[-1], place.shape, matrix.order)
-                    if not matrix.lies_as_batched:
-                        apart.append((buffer, place))
-                buffers[at] = buffer
-            call = partial(_where_needed, work, tensors, self._plan.args.rows, np.array(positions))
+    def _slab(self, buckets: list[Bucket], placed: list[_Placed]) -> Slab:
+        momenta: dict[int, Tensor] = {}
+        results: dict[int, Tensor] = {}
+        memory, calls = [], []
+        for batch, positions, *parts in placed:
+            scratch, buffer = (self._memory[batch.device, use] for use in ("scratch", "buffer"))
+            memory += [scratch, buffer]
+            shape, apart = (len(positions), *batch.local_shape), []
+            stacks = [buffer[parts[0]].view(torch.float32).view(shape)]
+            if len(out := buffer[parts[1]]):
+                stacks.append(out.view(batch.dtype).view(shape))
+            for found, stack in zip((momenta, results), stacks, strict=False):
+                for at, place in zip(positions, stack.unbind(), strict=True):
+                    matrix, found[at] = self._matrices[at], place
+                    if matrix.order != tuple(range(place.ndim)):
+                        flat = place.view(-1)
+                        memory.append(flat if matrix.lies_as_batched else torch.zeros_like(flat))
+                        found[at] = unflat(memory[-1], place.shape, matrix.order)
+                        if not matrix.lies_as_batched:
+                            apart.append((found[at], place))
+            work = partial(batch.orthogonalise, scratch)
+            call = partial(_where_needed, work, stacks, self._plan.args.rows, np.array(positions))
             if batch.shards:
-                call = partial(batch.shards.apply, work, tensors, self._next_owner)
+                call = partial(batch.shards.apply, work, stacks[0], self._next_owner)
                 self._next_owner += len(positions)
             calls.append((call, apart))
-        return Slab(buckets, buffers, memory, partial(_run, calls))
+        return Slab(buckets, momenta, momenta | results, memory, partial(_run, calls))
 
 
-def _where_needed(work: InPlace, tensors: Tensor, rows: Indices, positions: Indices) -> None:
+def _where_needed(
+    work: Callable[..., None], stacks: list[Tensor], rows: Indices, positions: Indices
+) -> None:
     """What a tensor without a gradient has in the buffer is never applied. Those at the ends of a
     batch are left out, which takes no copy."""
     (needed,) = (rows[positions, TensorRow.GRAD] >= 0).nonzero()
     if len(needed):
-        work(tensors[needed[0] : needed[-1] + 1])
+        work(*(stack[needed[0] : needed[-1] + 1] for stack in stacks))
 
 
 def _run(calls: Sequence[tuple[Callable[[], None], Sequence[tuple[Tensor, Tensor]]]]) -> None:

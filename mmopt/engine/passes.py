@@ -15,7 +15,7 @@ from ..rules.muon import muon_update
 from ..rules.stages import identity, square_sum
 from .config import Action, StepKind
 from .exchange import Exchange
-from .matrices import Matrices, matrix_positions
+from .matrices import Matrices, matrix_positions, with_buffers
 from .partitions import Batch, Partitions, Place
 from .reduce import reduce_by_model, reduce_sums
 
@@ -139,11 +139,11 @@ class Passes:
                 if space := self._launches.workspaces.get(memory.device):
                     space.keep(memory)
             batches = parts.together(slab.buckets, self._exchange if shared else None)
-            works = self._works(first, map(slab.with_buffers, batches))
+            works = self._works(first, (with_buffers(slab.momenta, each) for each in batches))
             self._update(_within(works, shared) if shared else works)
             self._launches.add_host(slab.orthogonalise)
-            batches = parts.together([Bucket([at], None) for at in slab.buffers])
-            self._update(self._works(second, map(slab.with_buffers, batches)))
+            batches = parts.together([Bucket([at], None) for at in slab.results])
+            self._update(self._works(second, (with_buffers(slab.results, b) for b in batches)))
         if later:
             due = [b for b in buckets if len(b.positions) > 1 or b.positions[0] in averaged]
             self._update(self._works(Stage(identity, later, salt=4), parts.together(due)))

@@ -67,11 +67,11 @@ def _takes_runs(rows: int, columns: int, iteration: Iteration) -> bool:
 
 
 def _temporaries(
-    count: int, rows: int, columns: int, iteration: Iteration, dtype: torch.dtype
+    count: int, rows: int, columns: int, iteration: Iteration, dtype: torch.dtype, has_out: bool
 ) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The norms; X, and a second X unless the input can be that; and matrices of G's size."""
+    """The norms; two of X, but for the input and `out` if they can serve; and some of G's size."""
     side = min(rows, columns)
-    large = [(count, rows, columns)] * (1 if dtype == torch.float32 else 2)
+    large = [(count, rows, columns)] * ((dtype != torch.float32) + (not has_out))
     small = [(count, side, side)] * (4 if _takes_runs(rows, columns, iteration) else 2)
     return [((count, 1, 1), torch.float32), *((shape, dtype) for shape in large + small)]
 
@@ -81,10 +81,15 @@ def _aligned_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
 
 
 def scratch_bytes(
-    count: int, rows: int, columns: int, iteration: Iteration, dtype: torch.dtype
+    count: int,
+    rows: int,
+    columns: int,
+    iteration: Iteration,
+    dtype: torch.dtype,
+    has_out: bool = False,
 ) -> int:
     """What `orthogonalise_` needs for up to `count` matrices."""
-    temporaries = _temporaries(count, rows, columns, iteration, dtype)
+    temporaries = _temporaries(count, rows, columns, iteration, dtype, has_out)
     return sum(_aligned_bytes(*temporary) for temporary in temporaries)
 
 
@@ -101,45 +106,65 @@ def _polynomial(small: list[Tensor], steps: int, a: float, b: float, c: float) -
     return product
 
 
+def holds_result(dtype: torch.dtype, iteration: Iteration) -> bool:
+    """In float16 a result that is scaled down could underflow."""
+    return dtype != torch.float16 or iteration.factor >= 1
+
+
 def orthogonalise_(
-    matrices: Tensor, iteration: Iteration, dtype: torch.dtype, scratch: Tensor
+    matrices: Tensor,
+    iteration: Iteration,
+    dtype: torch.dtype,
+    scratch: Tensor,
+    out: Tensor | None = None,
 ) -> None:
     """Overwrites a float32 tensor of three axes. Products are taken in `dtype`.
 
+    Given `out`, of that dtype, the last product writes the result there, which saves a copy.
     It allocates no tensor: all temporaries lie in `scratch`, a uint8 tensor of `scratch_bytes`.
     """
     (a, b, c), eps, steps, factor = iteration
     count, rows, columns = matrices.shape
     views = []
-    for shape, kind in _temporaries(count, rows, columns, iteration, dtype):
+    for shape, kind in _temporaries(count, rows, columns, iteration, dtype, out is not None):
         views.append(scratch[: math.prod(shape) * kind.itemsize].view(kind).view(shape))
         scratch = scratch[_aligned_bytes(shape, kind) :]
-    norms, x, *small = views
-    spare = matrices if dtype == torch.float32 else small.pop(0)
-
-    torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, out=norms).clamp_(min=eps)
-    if matrices.is_cpu and dtype != torch.float32:  # where a cast on the way out takes a temporary
-        x.copy_(matrices.div_(norms))
-    else:
-        torch.div(matrices, norms, out=x)
+    norms, *small = views
+    result = small.pop(0) if out is None else out
+    other = matrices if dtype == torch.float32 else small.pop(0)
 
     is_tall, runs = rows > columns, [1] * steps
     if _takes_runs(rows, columns, iteration):
         runs = _runs(steps, abs(a), _rounding(dtype))
+    x, spare = (other, result) if len(runs) % 2 else (result, other)  # Each run swaps them.
+    # The trace of G is the squared norm, so float32 can divide G and Q by it in place of X.
+    is_normalised = x is not matrices or runs[0] == 1
+    if is_normalised:
+        torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, out=norms).clamp_(min=eps)
+        if matrices.is_cpu and dtype != torch.float32:  # where a cast in `div` takes a temporary
+            x.copy_(matrices.div_(norms))
+        else:
+            torch.div(matrices, norms, out=x)
+
     for number, run in enumerate(runs, 1):
         gram = torch.bmm(*((x.mT, x) if is_tall else (x, x.mT)), out=small[0])
+        if not is_normalised:
+            torch.sum(gram.diagonal(0, 1, 2), 1, out=norms.view(-1)).sqrt_().clamp_(min=eps)
+            gram.nan_to_num_().div_(norms).div_(norms)  # If G has overflowed, so have the norms.
         if run == 1:  # added to the diagonal, `a` would round away the rest
             multiplier, kept = torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=small[1]), a
         else:
             multiplier, kept = _polynomial(small, run, a, b, c), 0.0
+        if not is_normalised:
+            multiplier, is_normalised = multiplier.div_(norms), True
         scale = 1.0
-        if number == len(runs) and dtype != torch.float16:  # in which the result could underflow
+        if number == len(runs) and holds_result(dtype, iteration):
             scale, factor = factor, scale
         pair = (x, multiplier.mT) if is_tall else (multiplier, x)
         # With beta at 0 its first argument is not read, and this one is not copied either.
         first = x if kept else spare
         x, spare = torch.baddbmm(first, *pair, beta=kept * scale, alpha=scale, out=spare), x
-    if x is not matrices:
-        matrices.copy_(x)
+    if out is None:
+        result = matrices.copy_(result)
     if factor != 1:
-        matrices.mul_(factor)
+        result.mul_(factor)
