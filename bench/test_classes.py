@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This overload")
 NAMES = [
     mmopt.get(name).__name__
     for name in mmopt.available()
-    if name not in ("adam", "adamw", "adamw8bit", "fusedlamb", "muon")
+    if name not in ("adam", "adamw", "adamw8bit", "fusedlamb", "muon", "prodigy")
 ]
 SIZES = {"large": mlp(*[2048] * 8), "small": SINGLE["300_small"]}
 MOMENTUM = {"momentum": 0.9}

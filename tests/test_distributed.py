@@ -34,6 +34,8 @@ CASES = [
     "muon_on_replicas_and_shards",
     "muon_under_any_placement",
     "muon_in_a_spread_population",
+    "prodigy_adds_its_sums_over_ranks",
+    "prodigy_in_a_spread_population",
 ]
 
 

@@ -44,7 +44,7 @@ def step_both(eager, graphed, step):
     step()
 
 
-@pytest.mark.parametrize("name", ["adamw", "lamb", "sgd", "adamp"])
+@pytest.mark.parametrize("name", ["adamw", "lamb", "sgd", "adamp", "prodigy"])
 def test_replays_count_and_follow_a_tensor_rate(target, name):
     rate = torch.tensor(0.1, device="cuda")
     eager, graphed = drop_ins(target, name, lr=rate)

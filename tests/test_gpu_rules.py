@@ -25,6 +25,7 @@ def other_options(name):
     options = flags | {key: value for key, value in terms.items() if key in defaults}
     if name == "fusedlamb":
         del options["amsgrad"]  # which it refuses
+    options.pop("fsdp_in_use", None)  # which Prodigy refuses
     return {key: value for key, value in options.items() if key in kind.signature.parameters}
 
 

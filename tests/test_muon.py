@@ -103,7 +103,7 @@ def test_the_size_of_the_gradient_does_not_matter(target, monkeypatch, dtype, ad
     monkeypatch.setattr(matrices, "product_dtype", lambda device, side: dtype)
     for shape in ((4, 24), (24, 4), (6, 6)):
         grad, params = torch.randn(shape), make_params([shape] * 4, target.device)
-        for param, scale in zip(params, (1, 2**-50, 2**50, 2**100), strict=True):
+        for param, scale in zip(params, (1, 2.0**-50, 2.0**50, 2.0**100), strict=True):
             param.detach().zero_()
             param.grad = (scale * grad).to(target.device)
         make(target, params, eps=1e-30, adjust_lr_fn=adjust).step()
@@ -372,7 +372,8 @@ def test_a_population_shares_syncs_skips_and_averages(target, batches, overrides
         reference.check()
         for param in params_of(optimizer):
             assert_near(optimizer.state[param]["ema"], wide(param))
-    assert optimizer.state[models[0][0]]["ema_weight"] == 1 and optimizer.skipped_steps["b"] == 2
+    assert optimizer.state[models[0][0]]["ema_weight"].item() == pytest.approx(1)
+    assert optimizer.skipped_steps["b"] == 2
     if overrides is BIAS:
         assert batches[:2] == [(6, 6, 15), (3, 9, 8)]
         assert backends_used(optimizer) == {target.backend}

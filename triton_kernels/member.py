@@ -260,7 +260,8 @@ def store_state(
     for i in tl.static_range(tl.constexpr(SPEC.slots)):
         slot = _operand(m, col.TASK.WIDTH + i, col.FLAGS.STEPS)
         noise = _noise(m, word(0), at, 1 + i)
-        store(slot, x[2 + i], _is_stochastic(m, SPEC), noise, at, SPEC.slot_formats[i], ALIGNED)
+        if SPEC.stored_slots >> i & 1:
+            store(slot, x[2 + i], _is_stochastic(m, SPEC), noise, at, SPEC.slot_formats[i], ALIGNED)
         if SPEC.slot_formats[i] & col.CODED:
             careful |= needs_care(
                 x[2 + i],

@@ -9,6 +9,7 @@ class Spec(NamedTuple):
     options: int = 0
     coefs: int = 0
     slots: int = 0
+    stored_slots: int = 0
     scalars: int = 0
     sums: int = 0
     task_words: int = 0

@@ -112,7 +112,7 @@ class Member {
     }
     MMOPT_UNROLL
     for (int i = 0; i < kSlots; ++i) {
-      if (has_slot(i) && !is_coded(i))
+      if (Rule::kStoredSlots >> i & 1 && has_slot(i) && !is_coded(i))
         slot(i).store(at, x.slots[i], stochastic(), draws.take(1 + i));
     }
   }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import compress
 from typing import NamedTuple
 
 from ..rules.definition import Rule
@@ -19,7 +20,9 @@ class Traits(NamedTuple):
     """These two have a bit for the parameter, for the gradient and for each slot."""
     update_reads: int
     optional_slots: int
-    """These three have a bit for each slot."""
+    """These four have a bit for each slot."""
+    stored_slots: int
+    """A wide slot that the rule leaves as it is need not be stored."""
     coded_slots: int
     positive_slots: int
     writes_param: bool
@@ -42,8 +45,11 @@ def _bits(flags: Iterable[object]) -> int:
 @cache
 def traits_of(rule: Rule) -> Traits:
     program = trace(rule)
-    stored = [node for node in (program.param, program.grad) if node is not None] + [*program.slots]
     slots = () if rule.whole else rule.slots
+    codable = [slot.wide is not True and slot.start != "param" for slot in slots]
+    is_stored = [codable[i] or (n.op, n.value) != ("slot", i) for i, n in enumerate(program.slots)]
+    stored = [node for node in (program.param, program.grad) if node is not None]
+    stored += compress(program.slots, is_stored)
     reads = _reads([*stored, *program.sums])
     return Traits(
         options=len(program.options),
@@ -54,7 +60,8 @@ def traits_of(rule: Rule) -> Traits:
         measure_reads=_reads(program.sums),
         update_reads=_reads(stored),
         optional_slots=_bits(slot.when for slot in slots),
-        coded_slots=_bits(slot.wide is not True and slot.start != "param" for slot in slots),
+        stored_slots=_bits(is_stored),
+        coded_slots=_bits(codable),
         positive_slots=_bits(slot.positive for slot in slots),
         writes_param=program.param is not None,
         stores_grad=program.grad is not None,

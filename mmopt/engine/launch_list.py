@@ -29,6 +29,8 @@ class LaunchList:
         """Why a CUDA graph cannot hold these launches."""
         self.is_stale: Callable[[], bool] | None = None
         """If they were built for the values of some options, this says whether those changed."""
+        self.finish: Callable[[StepInputs, GuardResult], None] | None = None
+        """What the host does with the step's inputs after the last launch."""
         self._launches: list[Launch] = []
         self._spaces: list[Workspace | None] = []
 
@@ -82,6 +84,8 @@ class LaunchList:
                         launch(queues[space])
                 else:
                     launch(0 if space is None else queues[space])
+            if self.finish:
+                self.finish(inputs, found)
 
 
 def _autocast_devices() -> list[str]:

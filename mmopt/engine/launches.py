@@ -38,6 +38,8 @@ def list_launches(
     partitions.decide()
     if rule_reads_norm and kind.shares:
         passes.measure_shared_norm()
+    if updates:
+        passes.measure_models(_UPDATE)
     # 3. `prepare` and `update` scale, share, apply the rule, sync and average, in one pass.
     if not updates:
         passes.run(_ALONE[kind.action])

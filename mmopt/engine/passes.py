@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..codegen.traits import traits_of
 from ..plan.interface import Stage, Wave, Work
 from ..plan.layout import ModelRow, Role, TensorRow
 from ..plan.plan import Bucket, Indices, Plan
@@ -16,6 +17,7 @@ from ..rules.stages import identity, square_sum
 from .config import Action, StepKind
 from .exchange import Exchange
 from .matrices import Matrices, matrix_positions, with_buffers
+from .model_sums import ModelSums
 from .partitions import Batch, Partitions, Place
 from .reduce import reduce_by_model, reduce_sums
 
@@ -46,6 +48,7 @@ class Passes:
         self._local = _Buckets(parts.together(local) + singles)
         self._spanning = _Buckets(parts.together(spanning, self._exchange))
         self._for_own_rules = self._local, self._spanning
+        self._model_sums: ModelSums | None = None
         if kind.action is Action.UPDATE and (positions := matrix_positions(plan)):
             self._matrices = Matrices(plan, inputs, positions)
             self._launches.is_stale = self._matrices.is_stale
@@ -91,10 +94,25 @@ class Passes:
         table = self._parts.control.workspace.models
 
         def store() -> None:
-            table[:, ModelRow.CLIPPED_NORM] = reduce_by_model(sums, len(table)).sqrt()
+            table[:, ModelRow.CLIPPED_NORM] = reduce_by_model(sums, len(table))[:, 0].sqrt()
 
         self._launches.add_host(store)
         self._parts.spread_decisions()
+
+    def measure_models(self, stage: Stage) -> None:
+        """Sums that run over whole models have to be complete before any tensor is updated."""
+        if not (rule := next((rule for rule in self._plan.rules if rule.model_scalars), None)):
+            return
+        self._model_sums = sums = ModelSums(self._plan, rule, self._parts.control.workspace)
+        stage = stage if self._kind.shares else stage._replace(roles=stage.roles & ~Role.SHARES)
+        batches = (
+            batch for batch in self._local.batches if sums.has(batch.buckets.positions).any()
+        )
+        self._measure(works := self._works(stage, batches))
+        works += self._run_spanning(stage, self._measure, self._spanning) if self._exchange else []
+        spaces = [(self._parts.all[place].workspace, work) for place, work in works]
+        self._launches.add_host(sums.gather(spaces))
+        self._launches.finish = sums.advance
 
     def _works(self, stage: Stage, batches: Iterable[Batch]) -> Works:
         return [(place, self._parts.all[place].work(stage, buckets)) for place, buckets in batches]
@@ -115,9 +133,19 @@ class Passes:
             self._launches.add_host(partial(reduce_sums, sharding, parts, len(self._plan.kind_of)))
 
     def _update(self, works: Works) -> None:
-        self._measure(works)
+        if not (sums := self._model_sums):
+            self._measure(works)
+        else:
+            self._measure([(place, work) for place, work in works if self._has_own_sums(work)])
+            for place, work in works:
+                if work.sums.numel() and sums.has(work.positions).any():
+                    self._launches.add_host(sums.scatter(self._parts.all[place].workspace, work))
         for place, work in works:
             self._parts.add(place, work.update())
+
+    def _has_own_sums(self, work: Work) -> bool:
+        rules = {self._plan.rules[number] for number in self._plan.option_set_of[work.positions]}
+        return any(traits_of(rule).sums and not rule.model_scalars for rule in rules)
 
     def _update_matrices(
         self, stage: Stage, buckets: Sequence[Bucket], shared: Wave | None = None
@@ -160,10 +188,12 @@ class Passes:
         assert self._exchange is not None
         self._exchange.run(weights, self._launches.add_host, pool, blend)
 
-    def _run_spanning(self, stage: Stage, finish: Callable[[Works], None]) -> Works:
+    def _run_spanning(
+        self, stage: Stage, finish: Callable[[Works], None], buckets: _Buckets | None = None
+    ) -> Works:
         """Runs a stage on the buckets that span ranks, with their shared gradients if it shares."""
         assert self._exchange is not None
-        batches, matrices = self._spanning if stage.rule else self._for_own_rules[1]
+        batches, matrices = buckets or (self._spanning if stage.rule else self._for_own_rules[1])
         works, offsets = self._works(stage, batches), self._exchange.offsets
 
         def blend(wave: Wave) -> None:

@@ -40,6 +40,7 @@ def reduce_sums(sharding: Sharding, parts: Sequence[tuple[Tensor, Tensor]], posi
 def reduce_by_model(parts: Sequence[tuple[Tensor, Tensor]], models: int) -> Tensor:
     """Each part is some tensors' models and their sums. The order of additions is fixed."""
     totals = [
-        sums.new_zeros(models).index_put_((index,), sums[:, 0], True) for index, sums in parts
+        sums.new_zeros(models, sums.shape[1]).index_put_((index,), sums, True)
+        for index, sums in parts
     ]
-    return _added(totals) if totals else torch.zeros(models)
+    return _added(totals) if totals else torch.zeros(models, 1)

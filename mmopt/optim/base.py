@@ -19,7 +19,7 @@ from ..plan.layout import ModelRow
 from ..plan.problems import label_in
 from ..plan.storage import AVERAGE, STORAGE_DEFAULTS
 from ..plan.structure import Structure
-from ..plan.tensors import State, local, parameters_of
+from ..plan.tensors import Groups, State, local, parameters_of
 from ..plan.workspace import is_capturing
 from ..rules.adam import adam, adamw
 from ..rules.aggmo import AggMoRule
@@ -27,6 +27,7 @@ from ..rules.definition import Group, Rule
 from ..rules.trace import Option
 from . import accelerate, average, checkpoint, group_rules, in_place, options, shards
 from .checkpoint import CLIP_KEY, HOLDERS_KEY, SKIPPED_KEY
+from .model_scalars import ModelScalars, check_agreement
 from .options import COUNT_OR_ZERO, LIMIT, PER_OPTIMIZER, check_number
 
 _DECOUPLED = "decoupled_weight_decay"
@@ -69,6 +70,7 @@ class FusedOptimizer(Optimizer):
         vars(self).setdefault("_lookahead", None)  # A class's default would hide it from Fabric.
         self.clip_grad_norm = clip_grad_norm
         self._engine = Engine(backend, self._model_names())
+        self._model_scalars = ModelScalars()
         self._held: set[int] | None = set()
         """While the constructor runs, the ids of the parameters so far."""
         if not isinstance(params, list) or not params or isinstance(params[0], dict):
@@ -169,6 +171,7 @@ class FusedOptimizer(Optimizer):
         if "base_lr" in rule.options and group["base_lr"] is None:
             group["base_lr"] = float(group["lr"])
         group |= checkpoint.stamp(self._named_rule(group)) | self._clip_entry() | {SKIPPED_KEY: 0}
+        group |= self._model_scalars.for_new_group(group, rule, self._model_of(group))
         param_group.update(group)
         # torch.distributed.checkpoint refuses an older checkpoint for any key that it lacks.
         for key in rule.options.keys() - rule.saved_options:
@@ -212,12 +215,18 @@ class FusedOptimizer(Optimizer):
         if self.param_groups and "max_momentum" in self.param_groups[0]:
             group_rules.follow_cycled_momentum(self.param_groups, self.defaults)
         try:
+            if self._model_scalars.tensors:
+                for rule, groups in self._share_model_scalars():
+                    check_agreement(rule, groups)
             self._update()
         except BaseException:
             # A GradScaler would leave these behind, and multiply its next scale by this one.
             vars(self).pop("grad_scale", None), vars(self).pop("found_inf", None)
             raise
         return loss
+
+    def _share_model_scalars(self) -> list[tuple[Rule, Groups]]:
+        return self._model_scalars.share(self.param_groups, self.rule_of, self._model_of)
 
     @property
     def _wrapper(self) -> shards.Wrapper | None:
@@ -402,6 +411,7 @@ class FusedOptimizer(Optimizer):
                 self._refill(old_groups, old_state)
                 raise
             writes.commit()
+            self._share_model_scalars()
             self._engine.counters.restore(skipped)
             frozen = [p for p in parameters_of(self.param_groups) if not p.requires_grad]
             gained = (self.state.get(p, {}).keys() - old_state.get(p, {}).keys() for p in frozen)

@@ -16,6 +16,7 @@ from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, MASTERS,
 from ..plan.tensors import is_sharded, local
 from ..rules.aggmo import AggMoRule
 from ..rules.definition import Group, Rule
+from ..rules.prodigy import from_prodigyopt, prodigy
 from ..rules.stages import pull_back
 from . import group_rules, options
 from .coded_tensor import CodedTensor
@@ -168,6 +169,7 @@ def saved_group(live: Group, rule: Rule) -> dict[str, Any]:
     """A copy of its options, with no parameters yet."""
     group = plain({**live, "params": []}) | stamp(rule)
     group |= copied({key: group[key] for key in rule.options if key in group})
+    group |= {scalar.key: float(group[scalar.key]) for scalar in rule.model_scalars}
     if isinstance(dtype := group.get("state_dtype"), torch.dtype):
         group["state_dtype"] = str(dtype).removeprefix("torch.")  # No collective sends a dtype.
     if isinstance(named := group.get("rule"), type):
@@ -242,6 +244,8 @@ def loaded_entries(
     """
     if saved and isinstance(rule, AggMoRule):
         saved = rule.from_saved(saved, group)
+    elif saved and rule is prodigy:
+        saved = from_prodigyopt(saved, group)
     known = _known_keys(rule, param, group)
     saved = {
         key: value.stored() if isinstance(value, CodedTensor) else value

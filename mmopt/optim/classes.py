@@ -3,7 +3,7 @@
 Type checkers read classes.pyi in place of this file: tests/programs/write_stub.py writes it.
 """
 
-from ..rules import a2grad, adam, aggmo, classic, layerwise, momentum, muon, ranger, recent
+from ..rules import a2grad, adam, aggmo, classic, layerwise, momentum, muon, prodigy, ranger, recent
 from ..rules.definition import Rule
 from ..rules.matrix import adafactor, projected, shampoo, swats
 from .bases import (
@@ -94,6 +94,10 @@ class Lion(LionBase):
 
 class AdEMAMix(RuleOptimizer):
     rule = recent.ademamix
+
+
+class Prodigy(RuleOptimizer):
+    rule = prodigy.prodigy
 
 
 class AdamWScheduleFree(ScheduleFreeBase):

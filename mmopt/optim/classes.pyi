@@ -2,6 +2,7 @@
 # fmt: off
 # ruff: noqa
 from collections.abc import Sequence
+from math import inf
 from typing import Literal, TypedDict, Unpack
 
 import torch
@@ -211,6 +212,14 @@ class PID(FromTorchOptimizer):
         dampening: float = 0, weight_decay: float = 0.0, integral: float = 5.0,
         derivative: float = 10.0, **more: Unpack[_Keywords]) -> None:
         """PID ("A PID Controller Approach for Stochastic Optimization of Deep Networks")."""
+
+class Prodigy(RuleOptimizer):
+    def __init__(self, params: ParamsT, lr: _Rate = 1.0, betas: _Numbers = (0.9, 0.999),
+        beta3: float | None = None, eps: float = 1e-08, weight_decay: float = 0,
+        decouple: bool = True, use_bias_correction: bool = False, safeguard_warmup: bool = False,
+        d0: float = 1e-06, d_coef: float = 1.0, growth_rate: float = inf, fsdp_in_use: bool = False,
+        slice_p: float = 1, **more: Unpack[_Keywords]) -> None:
+        """Prodigy (arXiv:2306.06101), as `prodigyopt.Prodigy`. Leave `lr` at 1."""
 
 class QHAdam(FromTorchOptimizer):
     def __init__(self, params: ParamsT, lr: _Rate = 0.001, betas: _Numbers = (0.9, 0.999),

@@ -15,6 +15,7 @@ from ..rules.muon import matrix_shape, muon
 from ..rules.ranges import (
     ANY,
     DECAY,
+    FINITE,
     NOT_NEGATIVE,
     Range,
     UpTo,
@@ -141,6 +142,8 @@ def check_group(rule: Rule, group: Group, ranges: bool = True) -> None:
             bounds = rule.annotation(name, Range) or (NOT_NEGATIVE if name == "lr" else ANY)
             most = rule.annotation(name, UpTo)
             _check_numbers(name, given[name], default, bounds if ranges else ANY, most)
+    for key in (scalar.key for scalar in rule.model_scalars if scalar.key in group):
+        check_number(key, group[key], FINITE)
     _check_numbers("ema_decay", given.get("ema_decay"), None, DECAY if ranges else ANY, None)
 
 

@@ -207,6 +207,11 @@ class MultiModelOptimizer(FusedOptimizer):
             self._check_new_group(filled := self._filled(group, self._grouper.defaults))
             check_shapes(rule := self.rule_of(filled), filled)
             check_backend(self.backend, rule)
+            if self.process_group is not None and rule.model_scalars != self.rule.model_scalars:
+                raise ValueError(
+                    f"{rule.name} and {self.rule.name} exchange gradients between ranks unalike: "
+                    "with a process_group, use Prodigy for all tensors or for none"
+                )
             if not all(param.is_leaf or param.retains_grad for param in group["params"]):
                 raise ValueError(f"{group['model_name']!r} has a parameter that is not a leaf")
 
@@ -433,6 +438,10 @@ class MultiModelOptimizer(FusedOptimizer):
             if copy.moves_state:
                 self._refuse_while_captured("copy_model() between models with unlike state")
             copy.run(self._aliases)
+            self._share_model_scalars()
+            scalars = self._model_scalars.tensors
+            for key in scalars.get(source, {}).keys() & scalars.get(target, {}).keys():
+                scalars[target][key].copy_(scalars[source][key])
 
     def remove_model(self, name: str, *, schedulers: Any = None) -> None:
         """Frees the model's state, and takes it out of every bucket and report.
@@ -447,6 +456,7 @@ class MultiModelOptimizer(FusedOptimizer):
         self._check_models_groups(regrouping.new_groups)
         self._members.remove(name, leaving)
         self._grouper.forget(name)
+        self._model_scalars.tensors.pop(name, None)
         del self._buckets.keys[name]
         self._change_members(settings, regrouping, schedules)
 

@@ -1,10 +1,22 @@
 """The rules that the native kernels are built for."""
 
-from . import a2grad, adam, aggmo, classic, layerwise, momentum, muon, ranger, recent, stages
+from . import (
+    a2grad,
+    adam,
+    aggmo,
+    classic,
+    layerwise,
+    momentum,
+    muon,
+    prodigy,
+    ranger,
+    recent,
+    stages,
+)
 from .definition import Rule
 from .tuned import TUNED
 
-_FAMILIES = stages, adam, momentum, aggmo, layerwise, a2grad, ranger, classic, recent, muon
+_FAMILIES = stages, adam, momentum, aggmo, layerwise, a2grad, ranger, classic, recent, muon, prodigy
 
 COMPILED: tuple[Rule, ...] = tuple(
     dict.fromkeys(

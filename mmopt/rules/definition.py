@@ -10,6 +10,8 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias, TypeVar, get_origin
 
+from .ranges import OrNone
+
 Group: TypeAlias = Mapping[str, Any]
 Formula: TypeAlias = Callable[..., object]
 Kind = TypeVar("Kind")
@@ -63,6 +65,17 @@ class Scalar(Slot):
     """It is saved as a Python number, because the class being replaced keeps one."""
 
 
+@dataclass(frozen=True)
+class ModelScalar(Scalar):
+    """One value for a whole model, which is kept in its groups and not in the state.
+
+    A rule that has one takes every `total()` over all of the model's tensors.
+    """
+
+    def exists(self, group: Group) -> bool:
+        return False
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     """An update rule. The formula's keyword parameters are its options and their defaults."""
@@ -103,9 +116,9 @@ class Rule:
             if option.kind not in (option.POSITIONAL_OR_KEYWORD, option.KEYWORD_ONLY):
                 self._refuse(f"must take each option by its name, unlike {option}")
             never_seen = option.name == "base_lr" or (option.name == "lr" and self.rateless)
-            if option.default is None and not (
-                self.whole or never_seen or option.name in self.choices
-            ):
+            takes_none = self.annotation(option.name, OrNone) is not None
+            takes_none = takes_none or option.name in self.choices
+            if option.default is None and not (self.whole or never_seen or takes_none):
                 self._refuse(
                     f"has the default {option.name}=None, and a formula sees only numbers: "
                     "let 0 or math.inf mean off, and choose with where(condition, a, b)"
@@ -140,7 +153,7 @@ class Rule:
 
     def annotation(self, option: str, kind: type[Kind]) -> Kind | None:
         """What `Annotated` says of an option, such as its `Range`."""
-        return next((note for note in self._notes[option] if isinstance(note, kind)), None)
+        return next((note for note in self._notes.get(option, ()) if isinstance(note, kind)), None)
 
     @cached_property
     def _notes(self) -> dict[str, tuple[Any, ...]]:
@@ -172,6 +185,10 @@ class Rule:
     @cached_property
     def scalars(self) -> tuple[Scalar, ...]:
         return tuple(slot for slot in self.state if isinstance(slot, Scalar))
+
+    @cached_property
+    def model_scalars(self) -> tuple[Scalar, ...]:
+        return tuple(slot for slot in self.state if isinstance(slot, ModelScalar))
 
     @cached_property
     def switches(self) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ def coded_slots(rule: Rule, group: Group) -> frozenset[str]:
     allowed = {i for i, s in enumerate(rule.slots) if s.exists(group) and not s.is_wide(group)}
     if not allowed:
         return frozenset()
+    group = {**group, **{scalar.key: 1.0 for scalar in rule.model_scalars}}  # They only scale.
     options = tuple(_number(group, option) for option in trace(rule).options)
     return frozenset(rule.slots[i].key for i in _safe_slots(rule, frozenset(allowed), options))
 
@@ -135,7 +136,7 @@ def _momentum(rule: Rule, index: int, options: tuple[float, ...]) -> float:
             return (options if node.op == "option" else scalars)[int(node.value)]
         return {"step": 1e6 + 3, "lr": 1e-3}.get(node.op, 1.0)
 
-    for _ in range(_SETTLING_STEPS if scalars else 0):
+    for _ in range(_SETTLING_STEPS if len(scalars) > len(rule.model_scalars) else 0):
         scalars = evaluate(program.scalars, per_tensor)
     coefs = evaluate(program.coefs, per_tensor)
 

@@ -22,6 +22,10 @@ class UpTo(NamedTuple):
     items: int
 
 
+class OrNone:
+    """Marks a number that may be None, which the formula reads as `ABSENT`."""
+
+
 ABSENT = -1.0
 
 ANY = Range("a number", -math.inf, excludes=())

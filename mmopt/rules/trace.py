@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from .definition import Rule
 from .language import CONDITIONS, Node, in_order, where
 from .muon import muon, muon_update
-from .ranges import ABSENT, UpTo
+from .ranges import ABSENT, OrNone, UpTo
 from .symbolic import agrees_on_plain_values, plain_values, run_formula
 
 
@@ -79,6 +79,7 @@ class _Tracer:
         self.sums: list[Node] = []
         self._uniform: dict[Node, Node] = {}
         self._element: dict[Node, Node] = {}
+        self._from_group: dict[float, Node] = {}
 
     def read(self, option: Option) -> Node:
         if option not in self.options:
@@ -94,7 +95,13 @@ class _Tracer:
             most = rule.annotation(key, UpTo)
             items, missing = (most.items, ABSENT) if most else (len(default), None)
             return tuple(self.read(Option(key, i, missing=missing)) for i in range(items))
+        if rule.annotation(key, OrNone):
+            return self.read(Option(key, missing=ABSENT))
         return self.read(Option(key, missing=None if key in rule.saved_options else default))
+
+    def read_from_group(self, scalar: int, key: str) -> None:
+        """Makes that `Scalar` an option, as far as kernels can tell."""
+        self._from_group[scalar] = self.read(Option(key))
 
     def leaves(self, plain: dict[str, Any]) -> dict[tuple[str, float], float]:
         """The values of the leaves that stand for these options."""
@@ -107,6 +114,8 @@ class _Tracer:
     def uniform(self, node: Node) -> Node:
         if not node.uniform:
             raise TypeError("a Scalar holds one value per tensor: reduce elements with total()")
+        if node.op == "scalar" and node.value in self._from_group:
+            return self._from_group[node.value]
         if node not in self._uniform:
             if node.op == "total":
                 if any(inner.op == "total" for inner in in_order(node.args)):
@@ -141,6 +150,8 @@ def trace(rule: Rule) -> Program:
     # Muon's second pass reads the same table of numbers, so its options come first.
     options = muon_update.options | rule.options if rule is muon else rule.options
     symbols = {key: tracer.symbol(rule, key, default) for key, default in options.items()}
+    for scalar in rule.model_scalars:
+        tracer.read_from_group(rule.scalars.index(scalar), scalar.key)
     results = run_formula(rule, symbols)
     for plain in plain_values(rule):
         if not agrees_on_plain_values(rule, results, symbols | plain, tracer.leaves(plain)):

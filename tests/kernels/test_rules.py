@@ -125,6 +125,7 @@ def assert_same_state(ours, theirs):
 
 def test_the_table_is_complete():
     tested_apart = {"adamw8bit", "fusedlamb", "lookahead", "ademamix", "adamwschedulefree", "muon"}
+    tested_apart |= {"prodigy"}
     assert {name.lower() for name in OPTIONS} | tested_apart == set(mmopt.available())
 
 

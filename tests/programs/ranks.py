@@ -5,7 +5,7 @@ import datetime
 import sys
 import warnings
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from unittest import mock
 
@@ -837,6 +837,79 @@ def muon_in_a_spread_population():
             for name, param in mine:
                 assert_near(param, reference.weights[names[RANK], name], name)
                 assert_near(optimizer.state[param]["ema"], wide(param), name)
+
+
+def prodigy_adds_its_sums_over_ranks():
+    def sharded(model, backend):
+        fully_shard(model[0], mesh=init_device_mesh("cpu", (WORLD,)))  # The rest are replicas.
+        return mmopt.Prodigy(model.parameters(), **options, backend=backend)
+
+    def divided(model, backend):
+        return ZeroRedundancyOptimizer(
+            model.parameters(), mmopt.Prodigy, **options, backend=backend
+        )
+
+    def resumed(optimizer, model, backend):
+        if isinstance(optimizer, ZeroRedundancyOptimizer):
+            optimizer.consolidate_state_dict()
+            saved = [optimizer.state_dict() if RANK == 0 else None]
+            dist.broadcast_object_list(saved)
+            (optimizer := divided(model, backend)).load_state_dict(saved[0])
+            return optimizer
+        folder = FOLDER / f"prodigy_{WORLD}_{backend}"
+        dcp.save({"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id=folder)
+        model.zero_grad()
+        optimizer = mmopt.Prodigy(model.parameters(), **options, backend=backend)
+        weights, state = get_state_dict(model, optimizer)
+        dcp.load(loaded := {"optimizer": state}, checkpoint_id=folder)
+        set_state_dict(
+            model, optimizer, model_state_dict=weights, optim_state_dict=loaded["optimizer"]
+        )
+        return optimizer
+
+    options = {"d0": 1e-3, "clip_grad_norm": 1.0}
+    for make, backend in product((sharded, divided), ("cpu", "torch")):
+        optimizer = make(model := copy.deepcopy(twin := net()), backend)
+        whole = mmopt.Prodigy(twin.parameters(), **options)
+        for step in range(8):
+            for param, other in zip(model.parameters(), twin.parameters(), strict=True):
+                grad = other.grad = other.detach() - 1
+                if isinstance(param, DTensor):
+                    grad = distribute_tensor(grad, param.device_mesh, param.placements)
+                param.grad = grad.clone()
+            optimizer.step(), whole.step()
+            optimizer = resumed(optimizer, model, backend) if step == 4 else optimizer
+        assert whole.param_groups[0]["d"] > 1e-2
+        assert_near(optimizer.param_groups[0]["d"].float(), whole.param_groups[0]["d"])
+        for param, expected in zip(model.parameters(), twin.parameters(), strict=True):
+            assert_near(full(param), wide(expected))
+    flat = FullyShardedDataParallel(net(), device_id=torch.device("cpu"), use_orig_params=True)
+    with pytest.raises(RuntimeError, match="use fully_shard or DDP"):
+        mmopt.Prodigy(flat.parameters()).step()
+
+
+def prodigy_in_a_spread_population():
+    exchange.WAVE_SIZES["cpu"] = TILE
+    shapes, names = [(50, 60), (7,), (9, 4)], [f"m{rank}" for rank in range(WORLD)]
+    options = {"rule": "prodigy", "d0": 1e-3, "sync_frequency": 4, "sync_ratio": 0.001}
+    for backend in ("cpu", "torch"):
+        models = {name: named(make_params(shapes)) for name in names}
+        whole = mmopt.MultiModelOptimizer(models, **options)
+        mine = [(name, nn.Parameter(p.detach().clone())) for name, p in models[names[RANK]]]
+        spread = {"backend": backend, "process_group": dist.group.WORLD}
+        optimizer = mmopt.MultiModelOptimizer({names[RANK]: mine}, **options, **spread)
+        for _ in range(7):
+            for param in params_of(whole):
+                param.grad = param.detach() - 5
+            for (_, param), (_, twin) in zip(mine, models[names[RANK]], strict=True):
+                param.grad = twin.grad
+            optimizer.step(), whole.step()
+        assert optimizer.param_groups[0]["d"] > 1e-2
+        for (name, param), (_, twin) in zip(mine, models[names[RANK]], strict=True):
+            assert_near(param, wide(twin), name)
+    with pytest.raises(ValueError, match="for all tensors or for none"):
+        overrides = {"m0.*": {"rule": "prodigy"}}
+        mmopt.MultiModelOptimizer({names[RANK]: mine}, overrides=overrides, **spread)
 
 
 warnings.simplefilter("ignore")

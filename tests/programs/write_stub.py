@@ -15,6 +15,7 @@ HEADER = """\
 # fmt: off
 # ruff: noqa
 from collections.abc import Sequence
+from math import inf
 from typing import Literal, TypedDict, Unpack
 
 import torch
