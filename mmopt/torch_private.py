@@ -72,6 +72,15 @@ def note_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+def chained_schedulers(scheduler: object) -> list[Any]:
+    """Those inside a SequentialLR or ChainedScheduler, which would give models others' rates."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+LAST_RATES = "_last_lr"
+"""What a scheduler's `get_last_lr()` returns. It would be wrong after the groups have changed."""
+
+
 # The rest is for Stack.
 
 version_of = attrgetter("_version")

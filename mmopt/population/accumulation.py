@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import torch_private
 from ..optim.checkpoint import damaged
 from ..plan.problems import grad_problem
 from ..plan.state import EntryChecker
@@ -119,7 +120,7 @@ class NoSyncCheck:
             param
             for param in params
             if param.grad is not None
-            and not (is_sharded(param) or getattr(param, "_fsdp_flattened", False))
+            and not (is_sharded(param) or torch_private.is_fsdp1_shard(param))
         }
         modules = nn.ModuleList(model for model in models.values() if isinstance(model, nn.Module))
         for wrapper in modules.modules():

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import torch_private
 from ..optim.checkpoint import copied
 from ..optim.in_place import Aliases
 from ..plan.state import StateBuilder
 from ..plan.storage import SLOW
-from ..plan.tensors import Groups, State, placement
+from ..plan.tensors import Groups, State, is_sharded, placement
 from ..rules.definition import Group, Rule
 from .accumulation import BATCHES, SUM
 from .members import without_wrappers
@@ -108,6 +109,8 @@ class ModelCopy:
 
     @torch.no_grad()
     def run(self, aliases: Aliases) -> None:
+        if any(is_sharded(param) for param, _ in self._entries):
+            torch_private.reshard_fsdp2_modules()
         aliases.move_away(tensor for tensor, _ in self._writes)
         for tensor, value in self._writes:
             tensor.copy_(value)

@@ -55,7 +55,7 @@ class Members:
         del self.models[name]
 
     def refuse_replaced(self) -> None:
-        if self.stack is None or self.stack._modules == self.models:
+        if self.stack is None or self.stack.items() == self.models.items():
             return
         for name, member in self.stack.items():
             if self.models.get(name, member) is not member:

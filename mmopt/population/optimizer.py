@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 from zlib import crc32
 
-import torch
 from torch import Tensor, nn
 
+from .. import torch_private
 from ..engine import StepInputs, Structure
 from ..engine.choice import check_backend
 from ..optim.base import FusedOptimizer
@@ -342,7 +342,7 @@ class MultiModelOptimizer(FusedOptimizer):
                 grads, rows = stack.step_gradients(inputs.params)
                 updater.update(inputs._replace(grads=grads, grad_rows=rows), config)
 
-    @torch._disable_dynamo
+    @torch_private.outside_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._members.stack is None or not set_to_none:
             super().zero_grad(set_to_none)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..plan.tensors import Groups
+from ..torch_private import LAST_RATES, chained_schedulers
 from .scheduler import MultiModelScheduler
 
 # The lists with an entry for each group, in torch's schedulers and timm's.
@@ -108,9 +109,11 @@ class Schedules:
         for scheduler in self._having("warmup_lr_init"):  # timm's
             first, steps = scheduler.warmup_lr_init, scheduler.warmup_t or 1
             scheduler.warmup_steps = [(rate - first) / steps for rate in scheduler.base_values]
-        for scheduler in self._having("_last_lr"):  # What get_last_lr() returns.
+        for scheduler in self._having(LAST_RATES):
             rates = (group["lr"] for group in groups)
-            scheduler._last_lr = [r.clone() if isinstance(r, Tensor) else r for r in rates]
+            setattr(
+                scheduler, LAST_RATES, [r.clone() if isinstance(r, Tensor) else r for r in rates]
+            )
         for scheduler in self._schedulers:
             if isinstance(scheduler, MultiModelScheduler):
                 scheduler.keep_models(models)
@@ -119,7 +122,7 @@ class Schedules:
 def _parts(scheduler: Any) -> Iterator[Any]:
     """The scheduler, without Accelerate's wrapper, and those that it chains."""
     yield (scheduler := getattr(scheduler, "scheduler", scheduler))
-    for inner in getattr(scheduler, "_schedulers", ()):
+    for inner in chained_schedulers(scheduler):
         yield from _parts(inner)
 
 
@@ -127,7 +130,7 @@ def _refuse_unknown_lists(scheduler: Any, count: int) -> None:
     if type(scheduler).__module__.partition(".")[0] in ("torch", "timm", "mmopt"):
         return
     for name, value in vars(scheduler).items():
-        is_known = name in (*_RATE_LISTS, *_OTHER_LISTS, "_last_lr")
+        is_known = name in (*_RATE_LISTS, *_OTHER_LISTS, LAST_RATES)
         if isinstance(value, list | tuple) and len(value) == count and not is_known:
             raise TypeError(
                 f"{type(scheduler).__name__}.{name} may have an entry for each group, and mmopt "
