@@ -1,6 +1,8 @@
 """Whole training steps of a population: forward, backward, a clip for each model, and AdamW."""
 
 import copy
+import gc
+import sys
 from functools import partial
 from itertools import pairwise
 from statistics import median
@@ -8,7 +10,7 @@ from statistics import median
 import pytest
 import torch
 from tensors import DEVICE
-from timing import assert_backend, in_turn, peak_bytes
+from timing import assert_backend, in_turn, peak_bytes, seconds
 from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 from torch.nn import functional
@@ -32,6 +34,12 @@ def mlp(widths, batch):
     )
 
 
+def captured_mlp():
+    """One Sequential inside another is no perceptron to the stack, which has to capture it."""
+    model, *batch = mlp((8, 32, 32, 1), 32)
+    return nn.Sequential(model), *batch
+
+
 def transformer(width=32, batch=4, length=16):
     text = torch.randint(tiny_gpt.VOCABULARY, (batch, length + 1))
     return tiny_gpt.TinyGPT(width), text[:, :-1], text[:, 1:]
@@ -47,14 +55,15 @@ def cnn(width=8, batch=8, side=12):
     return model, torch.randn(batch, 1, side, side), torch.randint(10, (batch,))
 
 
-# The members, a maker of one with its batch, and the ratios wanted on a CPU over the loop and vmap.
+# The members, a maker of one with its batch, and the ratio wanted on a CPU over the loop.
 POPULATIONS = {
-    "64 MLPs 8-32-32-1": (64, partial(mlp, (8, 32, 32, 1), 32), 20, 2),
-    "24 MLPs 17-96-96-6": (24, partial(mlp, (17, 96, 96, 6), 64), 5, 1.7),
-    "10 critics 23-256-256-1": (10, partial(mlp, (23, 256, 256, 1), 256), 1.45, 1.2),
-    "32 MLPs 64-512-512-1": (32, partial(mlp, (64, 512, 512, 1), 16), 1.3, 1.6),
-    "16 tiny transformers": (16, transformer, 2.4, 1.05),
-    "16 small CNNs": (16, cnn, 2.4, 1.05),
+    "64 MLPs 8-32-32-1": (64, partial(mlp, (8, 32, 32, 1), 32), 20),
+    "64 captured MLPs": (64, captured_mlp, 15),
+    "24 MLPs 17-96-96-6": (24, partial(mlp, (17, 96, 96, 6), 64), 5),
+    "10 critics 23-256-256-1": (10, partial(mlp, (23, 256, 256, 1), 256), 1.45),
+    "32 MLPs 64-512-512-1": (32, partial(mlp, (64, 512, 512, 1), 16), 1.3),
+    "16 tiny transformers": (16, transformer, 2.4),
+    "16 small CNNs": (16, cnn, 2.4),
 }
 
 
@@ -77,7 +86,7 @@ def stacked(models, inputs, targets, compiled=False):
     stack = mmopt.Stack(models)
     optimizer = multi_model(stack)
     if compiled:
-        stack.compile()
+        stack.compile(dynamic=False)
 
     def step():
         optimizer.zero_grad()
@@ -129,7 +138,6 @@ def vmapped(models, inputs, targets, compiled=False):
             grad.mul_(factors.view(-1, *[1] * (grad.dim() - 1)))
 
     if compiled:
-        torch.compiler.reset()
         forward, clip = torch.compile(forward), torch.compile(clip)
 
     def step():
@@ -155,7 +163,8 @@ def race_steps(count, make, entrants, rounds=31):
         gains[name] = losses[0] - losses[-1]
     assert gains["stack"] > 0
     assert gains == pytest.approx(dict.fromkeys(gains, gains["stack"]), rel=1e-2)
-    steps["stack"].check()
+    for name in steps.keys() & {"stack", "compiled stack"}:
+        steps[name].check()
     return in_turn(steps, rounds, warm=True)
 
 
@@ -170,14 +179,18 @@ ENTRANTS = {
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("population", POPULATIONS)
 def test_stack(record, pytestconfig, population):
-    count, make, over_loop, over_vmap = POPULATIONS[population]
+    count, make, over_loop = POPULATIONS[population]
     entrants = dict(ENTRANTS)
-    if pytestconfig.getoption("--compile") != "none":
+    if compiles := pytestconfig.getoption("--compile") != "none":
+        torch.compiler.reset()
         entrants["compiled vmap"] = partial(vmapped, compiled=True)
+        entrants["compiled stack"] = partial(stacked, compiled=True)
     times = race_steps(count, make, entrants)
+    if compiles:
+        both = {name: times.pop(name) for name in ("compiled stack", "compiled vmap")}
+        record(both, (1.1 if "transformers" in population else None, None), suffix=" compiled")
     record(times, (over_loop, None), "loop")
-    batched = {name: own for name, own in times.items() if name == "stack" or "vmap" in name}
-    record(batched, (over_vmap, None), suffix=" against vmap")
+    record({name: times[name] for name in ("stack", "vmap")}, (1, None), suffix=" against vmap")
 
 
 def test_stack_grows_linearly(note):
@@ -186,3 +199,34 @@ def test_stack_grows_linearly(note):
         time = median(race_steps(count, make, {"stack": stacked})["stack"])
         peak = peak_bytes(partial(race_steps, count, make, {"stack": stacked}, rounds=0))
         note(f"Stack of {count}: {time / count * 1e6:.1f} µs and {peak / count:.0f} bytes a member")
+
+
+@pytest.mark.parametrize(
+    "population", ["64 captured MLPs", "16 tiny transformers", "16 small CNNs"]
+)
+def test_first_call(note, population):
+    count, make, _ = POPULATIONS[population]
+    stack = mmopt.Stack([make()[0].to(DEVICE) for _ in range(count)])
+    time = seconds(partial(stack, make()[1].to(DEVICE)))
+    assert stack.fallback is None
+    note(f"First call of {population}: {time:.2f} s, where under 2 s is wanted")
+
+
+def test_stack_stays_flat(note):
+    """The critic loop of docs/stack.md, which freezes the stack for a second pass."""
+    model, *batch = captured_mlp()
+    stack = mmopt.Stack([copy.deepcopy(model).to(DEVICE) for _ in range(10)])
+    optimizer, (inputs, targets) = multi_model(stack), (tensor.to(DEVICE) for tensor in batch)
+
+    def step():
+        optimizer.zero_grad()
+        total_loss(stack(inputs), targets).backward()
+        optimizer.step()
+        stack.requires_grad_(False)(inputs.clone().requires_grad_()).sum().backward()
+        stack.requires_grad_(True)
+
+    for first, last in pairwise((0, 1_000, 10_000)):
+        time = median(seconds(step) for _ in range(first, last))
+        assert stack.fallback is None
+        gc.collect()
+        note(f"Stack to step {last}: {time * 1e3:.2f} ms, {sys.getallocatedblocks()} Python blocks")

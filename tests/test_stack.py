@@ -519,7 +519,7 @@ def test_autograd_can_name_the_members_and_differentiate_twice():
 
 @pytest.mark.parametrize(
     "pick",
-    [lambda m: m.parameters(), lambda m: m["1"].parameters(), lambda m: m["2"][0].weight],
+    [lambda m: [*m.parameters()], lambda m: [*m["1"].parameters()], lambda m: m["2"][0].weight],
     ids=["all", "one member", "one tensor"],
 )
 def test_a_backward_pass_gives_gradients_to_those_that_it_names(pick):
@@ -530,6 +530,16 @@ def test_a_backward_pass_gives_gradients_to_those_that_it_names(pick):
         (in_loop(looped, batch).sum() + looped["1"](batch).sum()).backward(inputs=pick(looped))
         assert_close(grads(stack), grads(looped))
     check_pass(stack, looped, batch)
+
+
+def test_a_backward_pass_takes_a_generator_of_parameters_or_raises():
+    stack, _ = settled()
+    try:
+        stack(vectors()).sum().backward(inputs=stack["1"].parameters())
+    except TypeError as error:
+        assert "as a list" in str(error) and torch.__version__ < "2.14"
+    else:
+        assert stack["1"][0].weight.grad is not None
 
 
 @pytest.mark.parametrize("options", [{"allow_unused": True}, {"materialize_grads": True}])

@@ -118,6 +118,8 @@ def test_attention_layers_may_differ_in_their_dropout_rate():
         lambda y: torch.distributions.Normal(y, 1.0).rsample() - y,
         lambda y: torch.randn_like(y),
         lambda y: torch.randn(y.shape),
+        lambda y: torch.normal(torch.zeros(y.shape), 1.0),
+        lambda y: torch.randn_like(torch.ones(y.shape)),
         lambda y: y.new_empty(y.shape).normal_(),
         lambda y: 2 * torch.ones(y.shape).bernoulli_(0.5) - 1,
     ],

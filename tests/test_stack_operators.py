@@ -137,4 +137,4 @@ def test_some_samples(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(NAMES - IN_MODULES))
 def test_many_samples(name):
-    check(name, 9)
+    check(name, 15)

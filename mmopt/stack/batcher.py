@@ -36,7 +36,7 @@ class _Findings:
     """What is known about the members until one is edited."""
 
     def __init__(self, members: dict[str, Any], storage: Storage) -> None:
-        self.columns = storage.columns()
+        self.members, self.columns = members, storage.columns()
         self.perceptron = Perceptron.of(list(members.values()), self.columns)
         self.watch = Watch(members, self.columns, deep=self.perceptron is None)
         self.parameters = list(
@@ -67,7 +67,7 @@ class Batcher(Opaque):
 
     def _current(self, members: dict[str, Any]) -> _Findings:
         for age, findings in enumerate(self._findings):
-            if findings.watch.holds():
+            if findings.members is members and findings.watch.holds():
                 if age:
                     self._findings.reverse()
                 return findings

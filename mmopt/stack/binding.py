@@ -32,6 +32,7 @@ class Captures:
         and after it has learned so are unlike, which capturing them all again mends.
         """
         (first_name, first), *others = members.items()
+        self._others = {name: own for name, own in self._others.items() if name in members}
         inputs = None
         while True:
             found = [(self.first, self.first.trace(first, call))]
@@ -113,8 +114,13 @@ class Binding:
             elif not isinstance(found[0], Tensor):
                 if len(set(found)) > 1:
                     raise Unbatchable("the members differ in a size or an integer: make them equal")
+            elif not all(is_dense(t) and t.shape == found[0].shape for t in found):
+                raise Unbatchable(
+                    "forward() reads a tensor that is sharded, quantized, of a subclass or of "
+                    "another shape in each member: use plain tensors of one shape"
+                )
             elif any(tensor is not found[0] for tensor in found):
-                self._scattered[index] = found, _are_aliases(found)
+                self._scattered[index] = found, all(map(found[0].is_set_to, found))
                 if index in graph.updated or not held.keys() >= set(map(id, found)):
                     raise Unbatchable(
                         "forward() reads a tensor that its member does not hold, or updates a "
@@ -163,10 +169,6 @@ class Binding:
 
     def draws(self) -> bool:
         return bool(self._constants) or any(map(draws, self.graph.nodes))
-
-
-def _are_aliases(tensors: Sequence[Tensor]) -> bool:
-    return all(is_dense(tensor) and tensor.is_set_to(tensors[0]) for tensor in tensors)
 
 
 class _Rehearsal(fx.Interpreter):

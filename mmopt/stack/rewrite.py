@@ -182,7 +182,8 @@ class _Rewriter:
                 part is None or part is ... or type(part) in (int, slice) for part in parts
             )
             return self._call(target, source, (slice(None), *parts)) if is_basic else None
-        if target in ("view", "reshape"):
+        are_sizes = all(type(part) is int or type(example(part)) is torch.SymInt for part in parts)
+        if target in ("view", "reshape") and are_sizes:
             return self._call("reshape", source, self.size, *parts)
         if target == "unflatten" and type(rest[0]) is int:
             return self._call(target, source, axes[0], *rest[1:])
@@ -200,7 +201,7 @@ class _Rewriter:
             apply = partial(_by_rule, RULES[target])
         elif has_numbers or has_scalars or target in vetted.ROW_BY_ROW:
             apply = row_by_row
-        elif target in vetted.FILLS and args[0] not in rowed:
+        elif draws(node) and args and _is_tensor(args[0]) and args[0] not in rowed:
             args = self._call(rows_of, size, args[0]), *args[1:]
             self.rowed.add(args[0])
         elif _is_float(node) and target not in vetted.CONVERSIONS:

@@ -89,6 +89,14 @@ def batch_norm(
     return _from_channels(size, outputs)
 
 
+def group_norm(
+    size: int, input: Operand, num_groups: int, weight: Any, bias: Any, eps: float
+) -> Any:
+    affine = _flat(size, weight), _flat(size, bias)
+    outputs = functional.group_norm(_as_channels(size, input), size * num_groups, *affine, eps)
+    return _from_channels(size, outputs)
+
+
 def layer_norm(
     size: int, input: Operand, normalized_shape: Any, weight: Any, bias: Any, eps: float
 ) -> Tensor | None:
@@ -131,6 +139,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **{f: partial(convolution, f) for f in (torch.conv1d, torch.conv2d, torch.conv3d)},
     **{f: partial(pooling, f) for f in _POOLS},
     functional.batch_norm: batch_norm,
+    functional.group_norm: group_norm,
     functional.layer_norm: layer_norm,
     functional.embedding: embedding,
     functional.dropout: dropout,

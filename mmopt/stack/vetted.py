@@ -20,24 +20,26 @@ def _spellings(names: str) -> set[Any]:
 
 
 POINTWISE = _spellings("""
-    abs add addcmul and_ atan2 bfloat16 bool ceil celu clamp clamp_max clamp_min clip clone
-    contiguous cos detach div double elu eq erf exp expm1 float floor floordiv full_like ge gelu gt
-    half hardsigmoid hardswish hardtanh int invert isfinite isinf isnan le leaky_relu lerp log log1p
-    log2 logical_and logical_not logical_or logsigmoid long lt maximum minimum mish mod mul ne neg
-    ones_like or_ pow reciprocal relu relu6 round rsqrt selu sigmoid sign silu sin softplus softsign
-    sqrt square sub tanh truediv where zeros_like
+    abs acos add addcmul and_ asin atan atan2 atanh bfloat16 bool ceil celu clamp clamp_max
+    clamp_min clip clone contiguous cos cosh detach div double elu eq erf exp expm1 float floor
+    floordiv full_like ge gelu gt half hardsigmoid hardswish hardtanh int invert isfinite isinf
+    isnan le leaky_relu lerp log log10 log1p log2 logical_and logical_not logical_or logsigmoid long
+    lt maximum minimum mish mod mul nan_to_num ne neg ones_like or_ pow reciprocal relu relu6 round
+    rsqrt selu sigmoid sign silu sin sinh softplus softsign sqrt square sub tan tanh truediv where
+    xlogy zeros_like
 """)
 """These run on the members' tensors as they are, once their ranks are lined up."""
 
 MAPPED = {torch.linalg.vector_norm} | _spellings("""
-    adaptive_avg_pool1d addmm all amax amin any argmax argmin avg_pool1d baddbmm
-    binary_cross_entropy_with_logits bmm broadcast_tensors cat chunk concat conv_transpose1d
-    conv_transpose2d cosine_similarity cross_entropy cumsum diff einsum expand expand_as flatten
-    flip gather getitem glu group_norm huber_loss index_select interpolate l1_loss log_softmax
-    logsumexp masked_fill matmul max max_pool1d mean min mm movedim mse_loss narrow new_empty
-    new_full new_ones new_zeros nll_loss norm normalize one_hot outer pad permute prelu prod repeat
-    repeat_interleave reshape reshape_as rms_norm roll select smooth_l1_loss softmax split squeeze
-    stack std sum t to topk transpose tril triu type type_as unbind unflatten unsqueeze var view
+    adaptive_avg_pool1d addmm all amax amin any argmax argmin argsort avg_pool1d baddbmm
+    binary_cross_entropy binary_cross_entropy_with_logits bmm broadcast_tensors cat chunk concat
+    conv_transpose1d conv_transpose2d cosine_similarity cross_entropy cumprod cumsum diagonal diff
+    dot einsum expand expand_as flatten flip gather getitem glu huber_loss index_select interpolate
+    kl_div l1_loss log_softmax logsumexp masked_fill matmul max max_pool1d mean min mm movedim
+    mse_loss mv narrow new_empty new_full new_ones new_zeros nll_loss norm normalize one_hot outer
+    pad permute prelu prod repeat repeat_interleave reshape reshape_as rms_norm roll scatter
+    scatter_add select smooth_l1_loss softmax sort split squeeze stack std std_mean sum t tile to
+    topk transpose tril triu type type_as unbind unflatten unfold unsqueeze var var_mean view
     view_as
 """)
 """These go through `torch.vmap`, one at a time."""

@@ -14,6 +14,7 @@ from . import library
 CPU = torch.device("cpu")
 # These never run as on a GPU. The first need cuBLAS, and the others read back a kernel's result.
 PRODUCTS = {"addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv", "vdot"}
+PRODUCTS |= {"convolution", "convolution_backward"}
 WAITING = {"_linalg_eigh", "_linalg_svd", "_unique2", "equal", "masked_select", "nonzero"}
 INDEXING = {"_index_put_impl", "index", "index_put"}  # which waits if an index is a mask
 
