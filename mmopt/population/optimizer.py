@@ -340,7 +340,7 @@ class MultiModelOptimizer(FusedOptimizer):
                 updater.update(inputs, config)
             else:
                 grads, rows = stack.step_gradients(inputs.params)
-                updater.update(inputs._replace(grads=grads, grad_rows=rows), config)
+                stack.plainly(updater.update, inputs._replace(grads=grads, grad_rows=rows), config)
 
     @torch_private.outside_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:

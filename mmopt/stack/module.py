@@ -103,6 +103,9 @@ class Stack(nn.ModuleDict):
         """For an optimizer: sets the gradients to None, with no work for each member."""
         self._batcher.storage.clear_gradients(params)
 
+    plainly = staticmethod(plainly)
+    """For an optimizer: calls a function, in which the parameters are as fast as plain ones."""
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         if set_to_none:
             self.clear_gradients(self._batcher.parameters(self))
