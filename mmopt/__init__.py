@@ -1,10 +1,10 @@
 """Fused PyTorch optimizers, for one model or many."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from . import optim as optim
 from .engine.choice import backends as backends
-from .graphs.function import graphed as graphed
 from .optim import LBFGS as LBFGS
 from .optim import Optimizer as Optimizer
 from .optim import SparseAdam as SparseAdam
@@ -24,6 +24,7 @@ from .population.scheduler import MultiModelScheduler as MultiModelScheduler
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from .graphs.function import graphed as graphed
     from .stack.module import Stack as Stack
 else:
     # Some names of torch.optim are only in some of its versions.
@@ -31,12 +32,11 @@ else:
         {name: getattr(optim, name) for name in optim.__all__ if name not in globals()}
     )
     _classes_and_functions = [name for name, value in globals().items() if callable(value)]
-    __all__ = sorted({*_classes_and_functions, *optim.__all__, "optim", "Stack"})
+    _LAZY = {"Stack": ".stack.module", "graphed": ".graphs.function"}
+    __all__ = sorted({*_classes_and_functions, *optim.__all__, "optim", *_LAZY})
 
-    def __getattr__(name: str) -> type:
-        """Stack needs Dynamo, whose import takes a second."""
-        if name != "Stack":
+    def __getattr__(name: str) -> object:
+        """These need the stack's package, and Stack needs Dynamo, whose import takes a second."""
+        if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .stack.module import Stack
-
-        return Stack
+        return getattr(importlib.import_module(_LAZY[name], __name__), name)
