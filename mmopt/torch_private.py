@@ -6,6 +6,7 @@ Each is looked up only when it is needed, so a rename in torch cannot break `imp
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -111,6 +112,11 @@ def is_in_transform() -> bool:
 def disabled_torch_function() -> Any:
     """What `nn.Parameter` has in place of a `__torch_function__`."""
     return torch._C._disabled_torch_function_impl
+
+
+def without_subclass_overrides() -> Any:
+    """Skips `__torch_function__`. With no compiler, a Stack's step takes twice as long without."""
+    return getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)()
 
 
 def has_storage(tensor: Tensor) -> bool:

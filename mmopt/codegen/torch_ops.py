@@ -24,11 +24,11 @@ _RENAMED = {"max": "maximum", "min": "minimum", "and": "logical_and", "or": "log
 
 def apply(like: Tensor, op: str, *args: Any, out: Tensor | None = None) -> Tensor:
     """One operation. Numbers that must be tensors get the dtype and device of `like`."""
-    operator, operands = _TAKE_A_NUMBER.get(op), list(args)
-    for index in range(len(args) - (operator is not None)):
-        if type(args[index]) in NUMBERS:
-            operands[index] = like.new_full((), args[index])
-    return (operator or getattr(torch, _RENAMED.get(op, op)))(*operands, out=out)
+    operator = _TAKE_A_NUMBER.get(op)
+    tensors, last = (args[:-1], args[-1:]) if operator else (args, ())
+    if not NUMBERS.isdisjoint(map(type, tensors)):
+        args = *(like.new_full((), a) if type(a) in NUMBERS else a for a in tensors), *last
+    return (operator or getattr(torch, _RENAMED.get(op, op)))(*args, out=out)
 
 
 def run_elements(
@@ -53,7 +53,7 @@ def run_elements(
     values: dict[Node, Any] = {}
     for node, spare in steps:
         if node.args:
-            args = [values[arg] for arg in node.args]
+            args = list(map(values.__getitem__, node.args))
             if node.value:
                 args[-1] *= node.value
             out = None if records or spare is None else values[spare]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..plan.storage import AVERAGE, COUNT
-from ..plan.tensors import is_dense, is_plain, same_layout
+from ..plan.tensors import is_dense, is_plain, is_plain_type, same_layout
 from .bundle import Bundle, Piece, piece_size, pieces
 from .member import Member
 
@@ -42,12 +42,11 @@ class Job(NamedTuple):
 def jobs_of(buckets: Sequence[list[Member]]) -> Iterator[Job]:
     alike = defaultdict(list)
     for members in buckets:
-        keys = tuple([_likeness(member, len(members) > 1) for member in members])
-        if keys == (members[0].position,):
-            yield Job([Bundle(members)])
-        else:
-            alike[keys].append(members)
+        alike[tuple([_likeness(member, len(members) > 1) for member in members])].append(members)
     for keys, same in alike.items():
+        if len(same) == len(keys) == 1:
+            yield Job([Bundle(same[0])])
+            continue
         peers = defaultdict(list)
         for index, key in enumerate(keys):
             peers[key].append(index)
@@ -55,7 +54,7 @@ def jobs_of(buckets: Sequence[list[Member]]) -> Iterator[Job]:
         # A stack is a copy, so half a piece of it fills the cache.
         most = max(1, piece_size(param.device) // 2 // max(1, len(keys) * param.numel()))
         for some in (same[start : start + most] for start in range(0, len(same), most)):
-            if len(some) == len(keys) == 1 or _overlap(some):
+            if _overlap(some):
                 yield from (Job([Bundle([member]) for member in members]) for members in some)
             else:
                 stacks = ([b[index] for index in each for b in some] for each in peers.values())
@@ -68,7 +67,7 @@ def _likeness(member: Member, has_peers: bool) -> Hashable:
     param, grad, rule, storage = tensors["param"], tensors["grad"], kind.rule, kind.storage
     if (
         not 0 < param.numel() * _STACKED <= piece_size(kind.device)
-        or not (param.is_contiguous() and is_plain(param))
+        or not (is_plain_type(param.__class__) and param.is_contiguous())
         or (storage.coded or rule.waits or member.option_set.options.get("differentiable"))
         or (not settings.on_host and (storage.noise or rule.whole))
     ):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..plan.layout import Rates
 from ..plan.plan import LaunchClass
 from ..plan.storage import COUNT
-from ..plan.tensors import is_plain
+from ..plan.tensors import is_plain, is_sharded
 from ..rules.adam import adam, adamw
 from ..rules.definition import Group, Rule
 from ..rules.momentum import sgd
@@ -88,11 +88,15 @@ def _step_list(members: list[Member]) -> list[Member]:
     taken, left = list[Member](), list[Member]()
     for member in members:
         tensors, grad = member.tensors, member.tensors["grad"]
-        fits = grad is not None and grad.dtype is torch.float32 and tensors["param"] is member.owner
+        fits = grad is not None and grad.dtype is torch.float32 and not member.rows
         fits = fits and (grad.numel() <= limit or grad.is_cuda) and is_plain(grad)
         fits = fits and (kind.rule is sgd or tensors[COUNT].dtype is torch.float32)
-        fits = fits and is_plain(member.owner) and all(tensors[key].is_contiguous() for key in keys)
-        (taken if fits else left).append(member)
+        fits = (
+            fits
+            and is_plain(tensors["param"])
+            and all(tensors[key].is_contiguous() for key in keys)
+        )
+        (taken if fits and not is_sharded(member.owner) else left).append(member)
 
     active, lr = flags.active, numbers.lr
     more = {"lr": lr.float() if isinstance(lr, Tensor) else lr}
@@ -119,6 +123,6 @@ def _runs(members: Sequence[Member], limit: int) -> Iterator[Sequence[Member]]:
     """Runs that reach `limit` elements with their last member."""
     start = elements = 0
     for end, member in enumerate(members, 1):
-        if (elements := elements + member.owner.numel()) >= limit or end == len(members):
+        if (elements := elements + member.tensors["grad"].numel()) >= limit or end == len(members):
             yield members[start:end]
             start, elements = end, 0

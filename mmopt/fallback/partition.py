@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..plan.interface import Buckets, Launch, Stage
 from ..plan.layout import NoGrad, Phase, Scaling, TensorRow
 from ..plan.plan import Indices, Plan
 from ..plan.structure import StepInputs
-from ..plan.tensors import converted, is_sharded
+from ..plan.tensors import converted, is_plain_type, is_sharded
 from ..plan.workspace import Workspace
+from ..torch_private import without_subclass_overrides
 from .decide import Policy
 from .member import Member, OptionSet
 from .norm import norms, stable_sum
@@ -43,6 +45,12 @@ class TorchPartition:
         self.policy.begin(tensor_options)
         rows, sets = self._plan.args.rows, dict[int, OptionSet]()
         marks = rows[:, TensorRow.GRAD].tolist()
+        # A Stack's parameters run Python at each access, which a plain alias of them does not.
+        aliased = set(filter(is_plain_type, set(map(type, inputs.params)))) - {Tensor, Parameter}
+        with without_subclass_overrides():
+            params = [
+                param.detach() if type(param) in aliased else param for param in inputs.params
+            ]
         for at, kind, number in self._places:
             if marks[at] == _IDLE:
                 continue
@@ -52,9 +60,13 @@ class TorchPartition:
                 sets[number] = OptionSet(inputs.options[at], model, read)
             param, grad, trainable = inputs.params[at], inputs.grads[at], marks[at] != _FROZEN
             entries = inputs.state.get(param, {})
-            tensors = {**entries, "param": param, "grad": grad}
+            tensors = {**entries, "param": params[at], "grad": grad}
             self._members[at] = Member(at, kind, sets[number], trainable, param, entries, tensors)
-            if param.is_complex() or is_sharded(param) or (grad is not None and grad.is_sparse):
+            if (
+                kind.storage.dtype.is_complex
+                or is_sharded(param)
+                or (grad is not None and grad.is_sparse)
+            ):
                 with torch.set_grad_enabled(bool(inputs.options[at].get("differentiable"))):
                     self._members[at].unwrap(self.rows_suffice)
 

@@ -234,27 +234,24 @@ class Task:
             loaded = {key: None if old is None else old.clone() for key, old in loaded.items()}
         param = bundle.load_param(None)
         loaded |= {"param": param if self.writes is True else param.clone(), "grad": grad}
-        given = loaded
-        if not (bundle.lead or rule.waits):
-            given = {key: None if old is None else old[None] for key, old in loaded.items()}
         rate, count = self.numbers.rate, 1.0 if self._count is None else self._count
         if not self._on_host:
             rate, count = (grad.new_zeros((), dtype=torch.float64) + n for n in (rate, count))
-        x = Operands(**given, step=count, rate=rate, group=bundle.options)
-        lr, *options = (bundle.options[key] for key in rule.options)
+        x = Operands(
+            **loaded, step=count, rate=rate, group=bundle.options, batched=bool(bundle.lead)
+        )
+        lr, *options = map(bundle.options.__getitem__, rule.options)
         rule.formula(x, None if lr is None else lr * rate, *options)
 
-        found = vars(x)
-        results = {
-            key: loaded[key] if found[key] is old else found[key] for key, old in given.items()
-        }
+        results = vars(x)
         for slot in slots:
             if slot.deferred and results[slot.key] is not None and not bundle.has(slot.key):
                 made = torch.empty_like(member.owner, dtype=bundle.storage.state_dtype)
                 member.entries[slot.key], member.tensors[slot.key] = made, real(made)
-        self._store(None, results["param"], [(slot, results[slot.key]) for slot in slots])
+        if any(results[key] is not member.tensors.get(key) for key in loaded if key != "grad"):
+            self._store(None, results["param"], [(slot, results[slot.key]) for slot in slots])
         for scalar in rule.scalars:
-            bundle.store_number(scalar.key, getattr(x, scalar.key), self.steps)
+            bundle.store_number(scalar.key, results[scalar.key], self.steps)
 
     def sync(self, piece: Piece, target: Tensor | None) -> None:
         if target is None or self.writes is False:

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
@@ -119,7 +120,8 @@ class TorchWork:
         for job in (
             self._local_jobs(updates) if self._wave is None else self._received_jobs(updates)
         ):
-            with torch.set_grad_enabled(updates and any(b.differentiable for b in job.bundles)):
+            records = updates and any(bundle.differentiable for bundle in job.bundles)
+            with torch.enable_grad() if records else nullcontext():
                 run(job, self._tasks(job))
 
     def _tasks(self, job: Job) -> list[Task]:

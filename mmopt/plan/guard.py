@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..torch_private import without_subclass_overrides
 from .args import StepArgs
 from .layout import FORMAT_SHIFT, Format, ModelArgs, Need, NoGrad, Rates, TensorRow, Unplaced
 from .options import OptionReader, read_number, switch_value
@@ -143,7 +144,8 @@ class Guard:
         if not self._has_kernels:
             states = list(map(inputs.state.get, params, repeat({})))
             values = list(chain.from_iterable(map(methodcaller("values"), states)))
-            whole = _signature(params, states, values, grads)
+            with without_subclass_overrides():
+                whole = _signature(params, states, values, grads)
         if whole and (passed := self._passed.get(needs)) and whole == passed[0]:
             self._write_grads(passed[1])
             kept = [

@@ -22,13 +22,13 @@ def _slots(shape: tuple[int, ...], has_momentum: bool) -> list[Slot]:
     return [*slots, Slot("exp_avg_sq_row", shape=rows), Slot("exp_avg_sq_col", shape=columns)]
 
 
-def _rms(value: Tensor, step: Number) -> Number:
-    """Of each tensor in a batch. For a single one on the host it is a number, which is cheaper."""
-    root = max(1, value.numel() // (count := value.shape[0])) ** 0.5
-    if count > 1:
-        return per_tensor(vector_norm(value.reshape(count, -1), dim=1), value) / root
+def _rms(value: Tensor, x: Operands) -> Number:
+    """Of each tensor. For a single one on the host it is a Python number, which is far cheaper."""
+    if x.batched:
+        rows = value.reshape(len(value), -1)
+        return per_tensor(vector_norm(rows, dim=1), value) / rows.shape[1] ** 0.5
     norm = vector_norm(value)
-    return (norm if isinstance(step, Tensor) else norm.item()) / root
+    return (norm if isinstance(x.step, Tensor) else norm.item()) / max(1, value.numel()) ** 0.5
 
 
 def _at_least(value: Number, floor: float) -> Number:
@@ -64,7 +64,7 @@ def adafactor(
 
     Tensors of more axes are batches of matrices; torch_optimizer fails on them.
     """
-    x.RMS = _rms(x.param, x.step)
+    x.RMS = _rms(x.param, x)
     if relative_step:
         lr = x.rate / _at_least(x.step**0.5, 1e2)
         if warmup_init:
@@ -83,7 +83,7 @@ def adafactor(
         columns = x.exp_avg_sq_col.lerp_(update.mean(-2).add_(eps2[0]), fresh)
         torch.mul(x.grad, columns.rsqrt().unsqueeze(-2), out=update)
         update.mul_((rows / rows.mean(-1, keepdim=True)).rsqrt_().unsqueeze(-1))
-    rate = lr / _at_least(_rms(update, x.step) / clip_threshold, 1)
+    rate = lr / _at_least(_rms(update, x) / clip_threshold, 1)
 
     if weight_decay:
         x.param.mul_(1 - weight_decay * lr)
@@ -113,7 +113,7 @@ def torchadafactor(
 ) -> None:
     """Adafactor (arXiv:1804.04235), as `torch.optim.Adafactor`: `lr` caps the relative step."""
     least = torch.finfo(x.param.dtype).eps if eps[0] is None else eps[0]
-    rate = _at_least(_rms(x.param, x.step), eps[1]) * lr / _at_least(lr * x.step**0.5, 1)
+    rate = _at_least(_rms(x.param, x), eps[1]) * lr / _at_least(lr * x.step**0.5, 1)
     fresh = x.step**beta2_decay
     update = x.grad * x.grad
     if hasattr(x, "variance"):
@@ -126,7 +126,7 @@ def torchadafactor(
     if least:
         update.clamp_(max=min(1 / least, torch.finfo(update.dtype).max))
     update.mul_(x.grad)
-    rate = rate / _at_least(_rms(update, x.step) / d, 1)
+    rate = rate / _at_least(_rms(update, x) / d, 1)
     if weight_decay:
         x.param.mul_(1 - lr * weight_decay)
     add_scaled(x.param, update, rate if maximize else -rate)

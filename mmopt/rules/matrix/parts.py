@@ -16,9 +16,9 @@ def add_scaled(target: Tensor, value: Tensor, factor: Number) -> Tensor:
     return target.addcmul_(value, factor.to(target))
 
 
-def per_tensor(values: Tensor, batch: Tensor) -> Tensor:
-    """Adds axes, so that `values` broadcast over the rest of the batch's."""
-    return values.view(values.shape + (1,) * (batch.ndim - values.ndim))
+def per_tensor(values: Tensor, like: Tensor) -> Tensor:
+    """Adds axes, so that `values` broadcast over the remaining ones of `like`."""
+    return values.view(values.shape + (1,) * (like.ndim - values.ndim))
 
 
 def update_moments(x: Operands, grad: Tensor, betas: tuple[float, float]) -> None:

@@ -1,7 +1,7 @@
 """AdamP and SGDP (arXiv:2006.08217), which keep scale-invariant weights from growing."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -20,27 +20,32 @@ def _project(x: Operands, update: Tensor, delta: float, wd_ratio: float, eps: fl
     That happens if the gradient is nearly orthogonal to the weight: in every row, or else over the
     whole tensor. The whole tensor's norms and dot product come from those of its rows.
     """
-    if x.param.ndim < 3 or not x.param.numel():
+    if x.param.ndim < 2 + x.batched or not x.param.numel():
         return 1.0
-    weight, grad = x.param.flatten(2), x.grad.flatten(2)
-    _, rows, columns = weight.shape
-    dots, lengths, sizes = (
+    on_host = isinstance(x.step, float)
+    weight, grad = x.param.flatten(1 + x.batched), x.grad.flatten(1 + x.batched)
+    rows, columns = weight.shape[-2:]
+    found: list[Any] = [
         vecdot(weight, grad),
-        vector_norm(weight, dim=2),
-        vector_norm(grad, dim=2),
-    )
-    length, size = (vector_norm(each, dim=1, keepdim=True).add_(eps) for each in (lengths, sizes))
-    limits = (sizes + eps).mul_(lengths.add_(eps)).mul_(delta / math.sqrt(columns))
-    by_row = (dots.abs() < limits).all(1, keepdim=True)
-    by_layer = dots.sum(1, keepdim=True).abs() < delta / math.sqrt(rows * columns) * length * size
-    projects = by_row | by_layer
-    if isinstance(x.step, float) and not projects.any():
+        vector_norm(weight, dim=-1),
+        vector_norm(grad, dim=-1),
+    ]
+    # On such short vectors a NumPy call costs a third of a torch call.
+    dots, lengths, sizes = (each.cpu().numpy() for each in found) if on_host else found
+    length, size = ((each * each).sum(-1) ** 0.5 + eps for each in (lengths, sizes))
+    by_row = (abs(dots) < delta / math.sqrt(columns) * (lengths + eps) * (sizes + eps)).all(-1)
+    by_layer = abs(dots.sum(-1)) < delta / math.sqrt(rows * columns) * length * size
+    if on_host and not (by_row | by_layer).any():
         return 1.0
-    along = vecdot(weight, update.flatten(2))
-    whole = torch.where(by_layer, along.sum(1, keepdim=True) / length**2, 0)
-    along = torch.where(by_row, along / lengths**2, whole)
+    by_row, by_layer, length = (
+        torch.as_tensor(each, device=weight.device)[..., None]
+        for each in (by_row, by_layer, length)
+    )
+    along = vecdot(weight, update.flatten(1 + x.batched))
+    whole = torch.where(by_layer, along.sum(-1, keepdim=True) / length.to(along) ** 2, 0)
+    along = torch.where(by_row, along / (found[1] + eps) ** 2, whole)
     update.addcmul_(x.param, per_tensor(along, update), value=-1)
-    return per_tensor(1 + projects.to(weight.dtype) * (wd_ratio - 1), update)
+    return per_tensor(1 + (by_row | by_layer).to(weight.dtype) * (wd_ratio - 1), update)
 
 
 @rule(whole=lambda shape, group: _MOMENTS)
