@@ -3,13 +3,14 @@
 import pytest
 from tensors import Field
 from timing import Entrant
-from workloads import SINGLE, mlp
+from workloads import SINGLE, mlp, numbered
 
 import mmopt
 
 prodigyopt = pytest.importorskip("prodigyopt")
 WORKLOADS = {
     "lora_8b": (SINGLE["lora_8b"], 8),
+    "lora_width_768": (numbered([(8, 768), (768, 8)] * 224), 8),
     "large": (mlp(*[4096] * 5), 3),
     "300_small": (SINGLE["300_small"], 8),
 }

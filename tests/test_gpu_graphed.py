@@ -113,6 +113,7 @@ def compare(target, counts):
 
 
 RULES = {name: {"lr": 0.01} for name in ("adamw", "sgd", "lamb", "muon", "adamp", "ranger")}
+RULES["prodigy"] = {"d0": 0.01}
 RULES["adafactor"] = {"lr": 0.01, "relative_step": False}
 
 

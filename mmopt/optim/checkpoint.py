@@ -106,7 +106,7 @@ def check_rule(group: Group, rule: Rule) -> None:
     name = str(group[RULE_KEY])
     if _SAME_STATE.get(name, name) != _SAME_STATE.get(rule.name, rule.name):
         raise damaged(f"it was saved by the rule {name}, and this optimizer runs {rule.name}")
-    if lost := rule.saved_options - group.keys():
+    if lost := {*rule.saved_options, *(s.key for s in rule.model_scalars)} - group.keys():
         raise damaged(f"one of its groups lacks {sorted(lost)}")
 
 

@@ -259,6 +259,9 @@ def test_what_it_cannot_honour_is_refused():
     (sliced := prodigyopt.Prodigy(params, slice_p=11)).step()
     with pytest.raises(ValueError, match="slice_p"):
         mmopt.Prodigy(params).load_state_dict(sliced.state_dict())
+    del (saved := mmopt.Prodigy(params).state_dict())["param_groups"][0]["d"]
+    with pytest.raises(ValueError, match=r"lacks \['d'\]"):
+        mmopt.Prodigy(params).load_state_dict(saved)
     optimizer = mmopt.Prodigy([{"params": params[:1]}, {"params": params[1:], "d_coef": 2}])
     with pytest.raises(ValueError, match="cannot differ in d_coef"):
         optimizer.step()
