@@ -209,7 +209,7 @@ def test_one_shape_is_one_batch_across_groups_and_waves_are_bounded(target, batc
         batches.clear()
         groups = [{"params": params[:4], "lr": 0.01}, {"params": params[4:]}]
         run_beside_reference(optimizer := make(target, groups), steps=1, rule=muon)
-        return optimizer._engine.plan.cache[matrices.Matrices]
+        return optimizer._engine.plan.buffers
 
     run()
     assert batches == [(5, 4, 16), (5, 3, 3)]

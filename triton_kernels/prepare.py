@@ -69,6 +69,12 @@ def prepare_kernel(
 
     present = live & (grad != col.NO_GRAD.IDLE) & (tl.load(model + col.MODEL.ACTIVE) != 0)
     has_grad, trainable = present & (grad >= 0), present & (grad != col.NO_GRAD.FROZEN)
+    clipped = tl.load(
+        row + col.TENSOR.SPIKE_FACTOR, has_grad & _has(roles, col.ROLE.CLIPS_SPIKES), other=0
+    )
+    spike_factor = tl.where(clipped != 0, load_number(clipped), 1.0)
+    has_grad &= spike_factor >= 0
+    finds_spikes = _has(roles, col.ROLE.FINDS_SPIKES)
     steps = (has_grad if SPEC.reads_grad else trainable) & SPEC.does_anything
     steps &= tl.load(model + tl.load(launch + col.LAUNCH.GATE)) != 0
     reads_count = _has(roles, col.ROLE.COUNTS) | _has(roles, col.ROLE.FROM_BUFFER)
@@ -77,7 +83,11 @@ def prepare_kernel(
     for i in tl.static_range(tl.constexpr(SPEC.scalars)):
         scalars += (
             load_number(
-                tl.load(state + 2 * SPEC.slots + i, steps & _has(roles, col.ROLE.COUNTS), other=0)
+                tl.load(
+                    state + 2 * SPEC.slots + i,
+                    steps & (_has(roles, col.ROLE.COUNTS) | finds_spikes),
+                    other=0,
+                )
             ),
         )  # type: ignore[assignment]
     factors, sums = factors_of(task, SPEC), doubles(launch, col.LAUNCH.SUMS) + index * SPEC.sums
@@ -90,6 +100,9 @@ def prepare_kernel(
     store_number(count, scalars[0], stores & _has(roles, col.ROLE.COUNTS))
     for i in tl.static_range(tl.constexpr(SPEC.scalars)):
         store_number(tl.load(state + 2 * SPEC.slots + i), scalars[1 + i], stores & steps)
+    if SPEC.scalars:
+        status = doubles(launch, col.LAUNCH.STATUS) + col.STATUS.SKIPPED_TENSOR + index * 0
+        tl.store(status, 1.0, stores & steps & finds_spikes & (scalars[1] < 0))
 
     averaged = tl.load(
         row + col.TENSOR.AVERAGE_WEIGHT, present & _has(roles, col.ROLE.AVERAGES), other=0
@@ -111,7 +124,7 @@ def prepare_kernel(
         addresses |= tl.load(state + 2 * i)
         tl.store(task + col.TASK.WIDTH + i, tl.load(state + 2 * i), live)
         tl.store(task + col.TASK.WIDTH + SPEC.slots + i, tl.load(state + 2 * i + 1), live)
-    scale = tl.where(buffered, 1.0, tl.load(model + col.MODEL.SCALE))
+    scale = tl.where(buffered, 1.0, tl.load(model + col.MODEL.SCALE) * spike_factor)
     prescaled, noise = (scale < col.PRESCALE) & (scale > 0), tl.load(row + col.TENSOR.NOISE)
     writable = trainable & ((lr != 0) | _has(roles, col.ROLE.ANY_RATE))
     flags = tl.where(steps, col.FLAGS.STEPS, 0) | tl.where(writable, col.FLAGS.WRITABLE, 0)

@@ -75,7 +75,10 @@ MMOPT_INLINE void prepare_member(const Launch& launch, int64_t index, bool commi
   const int64_t* state = reinterpret_cast<const int64_t*>(&row) + launch.state_column;
   const double lr = number_at(launch, row.options + Rates::kLr) *
                     number_at(launch, row.options + Rates::kLrFactor) * model.rate;
-  const bool has_grad = row.grad >= 0, trainable = row.grad != NoGrad::kFrozen;
+  // An earlier stage has measured this gradient, and left a negative factor if it is not finite.
+  const bool clips = roles & Role::kClipsSpikes && row.grad >= 0 && row.spike_factor;
+  const double spike_factor = clips ? load_number(row.spike_factor) : 1;
+  const bool has_grad = row.grad >= 0 && spike_factor >= 0, trainable = row.grad != NoGrad::kFrozen;
   const bool steps = Rule::kDoesAnything && (Rule::kReadsGrad ? has_grad : trainable) &&
                      reinterpret_cast<const double*>(&model)[launch.gate];
   const bool averages = roles & Role::kAverages && row.average_weight;
@@ -92,7 +95,7 @@ MMOPT_INLINE void prepare_member(const Launch& launch, int64_t index, bool commi
     const int64_t* operands = state + 2 * Rule::kSlots;
     ArrayOf<double, Rule::kScalars> scalars;
     for (int i = 0; i < Rule::kScalars; ++i) {
-      scalars[i] = roles & Role::kCounts ? load_number(operands[i]) : 0;
+      scalars[i] = roles & (Role::kCounts | Role::kFindsSpikes) ? load_number(operands[i]) : 0;
     }
     coefs.work_out(inputs, global<const double>(launch.sums) + index * Rule::kSums, scalars);
     MMOPT_UNROLL
@@ -100,6 +103,9 @@ MMOPT_INLINE void prepare_member(const Launch& launch, int64_t index, bool commi
     if (commit) {
       if (roles & Role::kCounts) store_number(count, step);
       for (int i = 0; i < Rule::kScalars; ++i) store_number(operands[i], scalars[i]);
+      if (Rule::kScalars && roles & Role::kFindsSpikes && scalars[0] < 0) {
+        global<Status>(launch.status)->skipped_tensor = 1;
+      }
     }
   }
 
@@ -123,7 +129,7 @@ MMOPT_INLINE void prepare_member(const Launch& launch, int64_t index, bool commi
     addresses |= task.words[task.kFirstSlot + i] = state[2 * i];
     task.words[task.kFirstRanges + i] = state[2 * i + 1];
   }
-  const double scale = buffered ? 1 : model.scale;
+  const double scale = buffered ? 1 : model.scale * spike_factor;
   const bool prescaled = scale < kPrescale && scale > 0;
   const int64_t flags =
       TensorFlags::kPresent | steps * TensorFlags::kSteps |

@@ -177,7 +177,8 @@ class Guard {
                                                        : borrowed(item(walk.given_grads, v.at));
     const bool is_first = position.kind != Unplaced::kRepeated;
     const bool has_grad = !grad.is_none() && walk.needs & Need::kGrad && is_first;
-    const int visits = is_first ? position.visits & walk.needs : 0;
+    const int visits =
+        is_first && !(walk.needs & Need::kOnlyWithGrad) ? position.visits & walk.needs : 0;
     PyList_SET_ITEM(walk.grads.ptr(), v.at,
                     py::handle(has_grad ? grad.ptr() : Py_None).inc_ref().ptr());
     row(v.at).grad = NoGrad::kIdle;

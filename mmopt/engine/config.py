@@ -54,6 +54,8 @@ class StepConfig(NamedTuple):
     salt: int = 0
     paused: Sequence[bool] = ()
     """A flag for each model, or empty if none is paused."""
+    visits_idle: bool = True
+    """Whether tensors that have no gradient are averaged and synced, or left for another call."""
 
 
 class StepKind(NamedTuple):

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from ..plan.layout import ModelRow, Status
-from ..plan.workspace import CPU
+from ..plan.structure import StepInputs
+from ..plan.workspace import CPU, is_capturing
+from ..rules import spikes
 from ..rules.evaluate import evaluate
 from ..rules.policy import MOST_SKIPS, traced_policy
 
+_REPORT_EVERY = 25
 _PAGE = 4096
 _pages: list[Tensor] = []
 _page_used = _PAGE
@@ -46,6 +49,7 @@ class DeviceCounters:
 
     ranks_are_checked = False
     """Whether the ranks have been found in step since the optimizer was made or loaded."""
+    _tensor_reports = 0
     common_settings: tuple[float, ...] = ()
     """What all ranks must agree on, beside a step's schedule."""
 
@@ -53,9 +57,10 @@ class DeviceCounters:
         self._warned = set[str]()
         self._set(names, torch.zeros(len(names), len(ModelRow), dtype=torch.float64, device=CPU))
 
-    def _set(self, names: Sequence[str], models: Tensor) -> None:
+    def _set(self, names: Sequence[str], models: Tensor, pins: bool = False) -> None:
         size = len(Status) + len(models)
-        status = _pinned_for_good(size) if models.is_cuda else models.new_zeros(size)
+        self._is_pinned = pins or models.is_cuda
+        status = _pinned_for_good(size) if self._is_pinned else models.new_zeros(size)
         values: Any = status.numpy().data
         self.names, self.models, self.status = list(names), models, status
         self._values, self._flags = values, values[: len(Status)]
@@ -67,10 +72,13 @@ class DeviceCounters:
         self._warned = state["warned"]
         self._set(state["names"], state["models"].cpu())
 
-    def move(self, device: torch.device) -> None:
-        if device != self.models.device:
+    def move(self, device: torch.device, pins: bool) -> None:
+        """`pins` says that a GPU writes the status, wherever the policy runs."""
+        if device == self.models.device and pins and not self._is_pinned:
+            self._set(self.names, self.models, pins)
+        elif device != self.models.device:
             source = self.models.pin_memory() if self.models.is_cpu else self.models
-            self._set(self.names, source.to(device, non_blocking=device.type == "cuda"))
+            self._set(self.names, source.to(device, non_blocking=device.type == "cuda"), pins)
 
     def rename(self, names: Sequence[str]) -> None:
         """The models that stay keep their rows."""
@@ -105,21 +113,49 @@ class DeviceCounters:
                 raise _out_of_step()
             self.ranks_are_checked = True
 
-    def report(self, paused: Sequence[bool] = ()) -> None:
-        """Warns of what has been skipped, and raises if training has stopped."""
-        if not any(self._flags):
-            return
+    def take_skipped_tensor(self, other: "DeviceCounters") -> None:
+        if other._values[Status.SKIPPED_TENSOR]:
+            other._values[Status.SKIPPED_TENSOR], self._values[Status.SKIPPED_TENSOR] = 0, 1
+
+    def has_flags(self) -> bool:
+        return any(self._flags)
+
+    def report(self, inputs: StepInputs, paused: Sequence[bool]) -> None:
         status = self._values
         if status[Status.FAULTS]:
             status[Status.FAULTS] = 0
             faults = zip(self.names, status[len(Status) :], strict=True)
             self._warn_of({name for name, count in faults if count} - self._warned)
+        if status[Status.SKIPPED_TENSOR] and not is_capturing():
+            status[Status.SKIPPED_TENSOR] = 0
+            self._report_tensors(inputs)
         if status[Status.OUT_OF_STEP]:
             status[Status.OUT_OF_STEP] = 0
             raise _out_of_step()
         if status[Status.CONSECUTIVE_SKIPS] >= MOST_SKIPS:
             self._reset_consecutive_skips()
             raise self._stopped(paused)
+
+    def _report_tensors(self, inputs: StepInputs) -> None:
+        """For `clip_spikes`. The state is read only now and then, since that waits for the GPU."""
+        self._tensor_reports += 1
+        if self._tensor_reports % _REPORT_EVERY != 1:
+            return
+        states = [inputs.state.get(param, {}) for param in inputs.params]
+        skipped = [at for at, entries in enumerate(states) if entries.get(spikes.SKIPS)]
+        stuck = [at for at in skipped if states[at][spikes.FACTOR] <= -MOST_SKIPS]
+        if stuck and len(self.names) == 1:
+            raise RuntimeError(
+                f"the gradient of {inputs.label(stuck[0])} has not been finite for {MOST_SKIPS} "
+                "steps in a row. torch.autograd.detect_anomaly() finds the cause."
+            )
+        if skipped and self._tensor_reports == 1:
+            warnings.warn(
+                f"the gradient of {inputs.label(skipped[0])} is not finite, so that tensor was "
+                "skipped. `skipped_steps` counts these.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def _warn_of(self, names: set[str]) -> None:
         if names:

@@ -75,6 +75,8 @@ class Engine:
         self.expects_gradients = True
         """True until the first update, which warns if it finds none."""
         self.lock = threading.RLock()
+        self.buffers: dict[Any, Tensor] = {}
+        """Muon's scratch memory. Engines that take turns may share it."""
         self._captured: dict[int, object] = {}
         """By id: the tables and the state that captured graphs point at. They stay alive here, so
         that a replay never writes freed memory."""
@@ -108,7 +110,12 @@ class Engine:
             if config.action is _UPDATE:
                 if self.expects_gradients:
                     self._warn_of_no_gradients(inputs)
-                self.counters.report(config.paused)
+                self.report(inputs, config)
+
+    def report(self, inputs: StepInputs, config: StepConfig) -> None:
+        """Warns of what has been skipped, and raises if training has stopped."""
+        if self.counters.has_flags():
+            self.counters.report(inputs, config.paused)
 
     def launch(self, step: PreparedStep, commit: Commit = ()) -> None:
         torch.autograd.graph.increment_version(step.found.written)  # Autograd sees no kernel.
@@ -126,6 +133,8 @@ class Engine:
         clips |= len(config.limits) > 2 and isinstance(config.found_inf, Tensor)
         shares, syncs, pulls_back = schedule.may_be_due(update) if update else (False,) * 3
         needs = _NEEDS[action] | _SYNC * syncs | _SLOW * pulls_back | _WRITES_GRAD * unscales
+        if not config.visits_idle:
+            needs |= Need.ONLY_WITH_GRAD
 
         write_back: Sequence[tuple[Tensor, Tensor]] = ()
         plan = self.plan
@@ -197,7 +206,9 @@ class Engine:
         types = {local(param).device.type for param in inputs.params} if is_named else set()
         backend_for = cache(partial(assign, self.backend, types))
         trained = self.plan.trained if self.plan else ()
-        return Plan(inputs, Placing(backend_for, native.guard_type(), trained, unfused))
+        return Plan(
+            inputs, Placing(backend_for, native.guard_type(), trained, unfused, self.buffers)
+        )
 
     @staticmethod
     def _read(plan: Plan, inputs: StepInputs, needs: int, checked: bool) -> GuardResult:

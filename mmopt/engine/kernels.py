@@ -252,4 +252,5 @@ class KernelWork:
         return self._prepare(False) + launches
 
     def update(self) -> list[Launch]:
-        return self._prepare(True) + ([self._launcher.update] if len(self._tiles) else [])
+        writes = len(self._tiles) and not self._fields["roles"] & Role.FINDS_SPIKES
+        return self._prepare(True) + ([self._launcher.update] if writes else [])

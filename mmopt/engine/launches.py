@@ -5,6 +5,7 @@ from ..plan.interface import Stage
 from ..plan.layout import ModelRow, Rates, Role, TensorRow
 from ..plan.plan import Plan
 from ..plan.structure import StepInputs
+from ..rules.spikes import find_spikes
 from ..rules.stages import identity, pull_back, rewrite_grad
 from .config import Action, StepKind
 from .counters import DeviceCounters
@@ -12,7 +13,13 @@ from .launch_list import LaunchList
 from .partitions import Partitions
 from .passes import AFTER_RULE, Passes
 
-_UPDATE = Stage(None, Role.COUNTS | Role.SHARES)
+_UPDATE = Stage(None, Role.COUNTS | Role.CLIPS_SPIKES | Role.SHARES)
+_FIND_SPIKES = Stage(
+    find_spikes,
+    Role.FINDS_SPIKES,
+    state_column=TensorRow.SPIKE_FACTOR,
+    option_offset=Rates.CLIP_SPIKES,
+)
 _PULL_BACK = Stage(pull_back, 0, ModelRow.SLOW_DUE, TensorRow.SLOW, Rates.SLOW_ALPHA, salt=1)
 _REWRITE_GRAD = Stage(rewrite_grad, 0, ModelRow.RESCALED)
 _ALONE = {
@@ -38,9 +45,13 @@ def list_launches(
     partitions.decide()
     if rule_reads_norm and kind.shares:
         passes.measure_shared_norm()
+    # 3. `measure` takes each tensor's own norm, where that is clipped against its history.
+    if updates and (clipped := [n for n, c in enumerate(plan.classes) if c.storage.clips_spikes]):
+        passes.run_on_each_tensor(_FIND_SPIKES, clipped)
+    # Prodigy's sums run over a whole model, so they are complete before any tensor is updated.
     if updates:
         passes.measure_models(_UPDATE)
-    # 3. `prepare` and `update` scale, share, apply the rule, sync and average, in one pass.
+    # 4. `prepare` and `update` scale, share, apply the rule, sync and average, in one pass.
     if not updates:
         passes.run(_ALONE[kind.action])
     elif kind.pulls_back:
@@ -48,7 +59,7 @@ def list_launches(
         passes.run(_PULL_BACK._replace(roles=AFTER_RULE))
     else:
         passes.run(_UPDATE._replace(roles=_UPDATE.roles | AFTER_RULE))
-    # 4. With no clip, a GradScaler's user expects to find the gradients unscaled.
+    # 5. With no clip, a GradScaler's user expects to find the gradients unscaled.
     if kind.unscales:
         passes.run_on_each_tensor(_REWRITE_GRAD)
     return partitions.launches

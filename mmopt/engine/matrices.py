@@ -119,7 +119,7 @@ def matrix_positions(plan: Plan) -> list[int]:
 class Matrices:
     def __init__(self, plan: Plan, inputs: StepInputs, positions: list[int]) -> None:
         self._plan = plan
-        self._memory: dict[tuple[torch.device, str], Tensor] = plan.cache.setdefault(Matrices, {})
+        self._memory: dict[tuple[torch.device, str], Tensor] = plan.buffers
         """The bytes of the "buffer" and of the products' "scratch", which all kinds of step share.
         They are made before a step writes, so it cannot run out of memory halfway."""
         self._next_owner = 0

@@ -1,6 +1,6 @@
 """Deals the plan's tensors out to backends and devices, which then agree on one policy."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -64,7 +64,7 @@ class Partitions:
         self.launches = LaunchList()
         places = sorted(dict.fromkeys(self._places), key=lambda place: not is_host(place.device))
         places = places or [Place("torch", CPU, None)]
-        counters.move(places[0].device)
+        counters.move(places[0].device, any(place.device.type == "cuda" for place in places))
         self._positions = {
             place: self._positions_of([place == other for other in self._places])
             for place in places
@@ -86,7 +86,7 @@ class Partitions:
             space = launches.workspaces[place.device] = Workspace(place.device, plan.args)
             is_control = place.device == table.device
             own_table = table if is_control else torch.empty_like(table, device=place.device)
-            space.models = space.keep(own_table)
+            space.models, space.status = space.keep(own_table), self._counters.status
         launches.on_cuda |= space.is_cuda
         launches.all_native &= place.backend in ("cpu", "cuda")
         status = self._counters.status
@@ -142,11 +142,16 @@ class Partitions:
         variants = {variant_of(self._plan.classes[number], first.rule) for number in set(classes)}
         return place, len(classes), first.rule, *sorted(variants)
 
-    def singles(self, coupled: Sequence[Bucket] = ()) -> list[Batch]:
-        """Every tensor that is not in `coupled`, as a bucket of one."""
-        keys = [self._launch_key([number]) for number in range(len(self._places))]
+    def singles(
+        self, coupled: Sequence[Bucket] = (), classes: Container[int] | None = None
+    ) -> list[Batch]:
+        """Every tensor that is not in `coupled`, as a bucket of one. `classes` narrows them."""
+        numbers = range(len(self._places))
+        keys = [
+            self._launch_key([at]) if classes is None or at in classes else () for at in numbers
+        ]
         taken, batches = [at for bucket in coupled for at in bucket.positions], []
-        for key in dict.fromkeys(keys):
+        for key in filter(None, dict.fromkeys(keys)):
             positions = self._positions_of([key == other for other in keys])
             positions = np.setdiff1d(positions, taken) if taken else positions
             if len(positions):

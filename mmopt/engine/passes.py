@@ -1,6 +1,6 @@
 """Takes one stage over all buckets: those of this rank, those that span ranks, and Muon's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -82,8 +82,8 @@ class Passes:
         works = self._works(sync, self._spanning.batches)
         self._all_reduce(True, lambda wave: self._update(_within(works, wave)))
 
-    def run_on_each_tensor(self, stage: Stage) -> None:
-        self._update(self._works(stage, self._parts.singles()))
+    def run_on_each_tensor(self, stage: Stage, classes: Container[int] | None = None) -> None:
+        self._update(self._works(stage, self._parts.singles((), classes)))
 
     def measure_shared_norm(self) -> None:
         """A rule's own norm is that of the shared gradients, which are never stored."""
@@ -161,7 +161,9 @@ class Passes:
         if any(at not in matrices for at in averaged):
             later |= stage.roles & Role.AVERAGES
         first = stage._replace(roles=stage.roles & ~AFTER_RULE | Role.TO_BUFFER)
-        second = _FROM_MATRICES._replace(roles=Role.FROM_BUFFER | stage.roles & AFTER_RULE & ~later)
+        second = _FROM_MATRICES._replace(
+            roles=Role.FROM_BUFFER | stage.roles & (Role.CLIPS_SPIKES | AFTER_RULE) & ~later
+        )
         for slab in matrices.slabs(buckets):
             for memory in slab.memory:
                 if space := self._launches.workspaces.get(memory.device):
@@ -178,7 +180,8 @@ class Passes:
 
     def _all_reduce(self, weights: bool, blend: Callable[[Wave], None]) -> None:
         """Pools weights or gradients over the ranks, and calls `blend` as each wave arrives."""
-        stage = Stage(identity, 0 if weights else Role.SHARES)
+        clips = Role.CLIPS_SPIKES * (self._kind.action is Action.UPDATE)
+        stage = Stage(identity, 0 if weights else Role.SHARES | clips)
         works = self._works(stage, self._spanning.batches)
 
         def pool(wave: Wave) -> None:

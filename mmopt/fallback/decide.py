@@ -105,8 +105,9 @@ class Policy:
         if (header[Header.CLIPS] and header[Header.SKIPS]) or header[Header.CHECKSUM]:
             faults = self._columns[ModelRow.FAULTS]
             common = models[0, ModelRow.CONSECUTIVE_SKIPS], models[0, ModelRow.OUT_OF_STEP]
-            status = torch.cat([torch.stack([faults.amax(), *common]), faults])
-            self._status.copy_(status, non_blocking=True)
+            flags = torch.stack([faults.amax(), *common])
+            self._status[: len(flags)].copy_(flags, non_blocking=True)
+            self._status[-len(faults) :].copy_(faults, non_blocking=True)
 
     @torch.enable_grad()
     def settings(self, option_set: int, model: int) -> Settings:

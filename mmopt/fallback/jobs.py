@@ -68,7 +68,12 @@ def _likeness(member: Member, has_peers: bool) -> Hashable:
     if (
         not 0 < param.numel() * _STACKED <= piece_size(kind.device)
         or not (is_plain_type(param.__class__) and param.is_contiguous())
-        or (storage.coded or rule.waits or member.option_set.options.get("differentiable"))
+        or (
+            storage.coded
+            or storage.clips_spikes
+            or rule.waits
+            or member.option_set.options.get("differentiable")
+        )
         or (not settings.on_host and (storage.noise or rule.whole))
     ):
         return member.position

@@ -115,7 +115,9 @@ def _step_list(members: list[Member]) -> list[Member]:
 
 def _is_float32(kind: LaunchClass) -> bool:
     storage = kind.storage
-    is_simple = not (storage.coded or storage.averages) and kind.device.type in ("cpu", "cuda")
+    is_simple = not (
+        storage.coded or storage.averages or storage.clips_spikes
+    ) and kind.device.type in ("cpu", "cuda")
     return is_simple and storage.dtype == storage.state_dtype == torch.float32
 
 

@@ -16,6 +16,7 @@ from ..plan.plan import Plan
 from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, COUNT
 from ..plan.tensors import real
 from ..plan.workspace import Workspace
+from ..rules import spikes
 from ..rules.definition import Operands
 from ..rules.evaluate import NUMBERS, evaluate
 from ..rules.trace import Program, trace
@@ -59,6 +60,10 @@ class Task:
         moves = bool(roles & Role.ANY_RATE) or flags.moves
         self.writes = member.trainable and both(flags.active, moves)
         self.gives = bundle.has("grad") and flags.gives
+        if roles & Role.CLIPS_SPIKES and bundle.storage.clips_spikes and bundle.has("grad"):
+            factor = bundle.load_number(spikes.FACTOR, self._on_host)
+            self.steps, self.gives = both(self.steps, factor >= 0), both(self.gives, factor >= 0)
+            self.numbers = self.numbers._replace(scale=self.numbers.scale * factor)
         self.shares = roles & Role.SHARES and flags.share_due is not False
         self.syncs = roles & Role.SYNCS and flags.sync is not False
         self._count: Number = None
@@ -100,9 +105,9 @@ class Task:
             self._on_host,
             self.bundle.members,
         )
+        has_scalars = self._stage.roles & (Role.COUNTS | Role.FINDS_SPIKES)
         keys = [
-            s.key if not self._stage.rule and s.exists(bundle.options) else None
-            for s in self._rule.scalars
+            s.key if has_scalars and s.exists(bundle.options) else None for s in self._rule.scalars
         ]
         sums = [
             bundle.numbers([sums_of[m.position][i] for m in members], on_host)

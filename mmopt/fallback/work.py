@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ..codegen.traits import traits_of
 from ..plan.interface import Buckets, Launch, Stage, Wave
-from ..plan.layout import Header
+from ..plan.layout import Header, Role, Status
 from ..plan.plan import Plan
 from ..plan.tensors import flat, memory_order, unflat
 from ..plan.workspace import Workspace
+from ..rules import spikes
 from . import operators
 from .bundle import Bundle, Piece, pieces, put
 from .jobs import Job, jobs_of
@@ -72,7 +73,15 @@ class TorchWork:
         return [self._zero_sums, partial(self._run, False)] if self._sums_of else []
 
     def update(self) -> list[Launch]:
-        return [partial(self._run, True)]
+        launches: list[Launch] = [partial(self._run, True)]
+        return [*launches, self._flag_skips] if self._stage.roles & Role.FINDS_SPIKES else launches
+
+    def _flag_skips(self, queue: int) -> None:
+        """It flags every step from the first skip on, so that no later copy hides one."""
+        members = filter(None, map(self._all_members.get, self.positions.tolist()))
+        if counts := [m.entries[spikes.SKIPS] for m in members if spikes.SKIPS in m.entries]:
+            flag = self._space.status[Status.SKIPPED_TENSOR]
+            flag.copy_(torch.stack(counts).amax(), non_blocking=True)
 
     def pool(self, weights: bool) -> list[Launch]:
         return [partial(self._send, weights)]

@@ -15,12 +15,14 @@ from .. import torch_private
 from ..engine import Engine
 from ..engine.choice import check_backend
 from ..engine.signals import deferred_signals
+from ..plan import offload
 from ..plan.layout import ModelRow
 from ..plan.problems import label_in
-from ..plan.storage import AVERAGE, STORAGE_DEFAULTS
+from ..plan.storage import AVERAGE, MEMORY_DEFAULTS, STORAGE_DEFAULTS
 from ..plan.structure import Structure
 from ..plan.tensors import Groups, State, local, parameters_of
 from ..plan.workspace import is_capturing
+from ..rules import spikes
 from ..rules.adam import adam, adamw
 from ..rules.aggmo import AggMoRule
 from ..rules.definition import Group, Rule
@@ -39,6 +41,7 @@ class _Shared:
 
     max_norm: float | None = None
     shows_average: bool = False
+    runs_closure: bool = False
     wrapper: shards.Wrapper | None = shards.UNKNOWN
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -96,6 +99,10 @@ class FusedOptimizer(Optimizer):
         return self._backend
 
     @property
+    def step_in_backward(self) -> bool:
+        return False
+
+    @property
     def backends_used(self) -> set[str]:
         """The backends that ran the last step. It is empty before the first."""
         return self._engine.plan.backends() if self._engine.plan else set()
@@ -106,7 +113,15 @@ class FusedOptimizer(Optimizer):
 
         Reading it waits for the GPU.
         """
-        return self._engine.counters.counts(ModelRow.SKIPPED)[""]
+        return self._skips()[""]
+
+    def _skips(self) -> dict[str, int]:
+        """Under `clip_spikes` this adds the count of the model's tensor that was skipped most."""
+        counts, own = self._engine.counters.counts(ModelRow.SKIPPED), defaultdict(list)
+        for group in self.param_groups:
+            states = (self.state.get(param, {}) for param in group["params"])
+            own[self._model_of(group)] += [int(each.get(spikes.SKIPS, 0)) for each in states]
+        return {name: count + max(own[name], default=0) for name, count in counts.items()}
 
     def release_graphs(self) -> None:
         """Frees what CUDA graphs that captured a step point at. They must not be replayed again."""
@@ -174,9 +189,9 @@ class FusedOptimizer(Optimizer):
         group |= self._model_scalars.for_new_group(group, rule, self._model_of(group))
         param_group.update(group)
         # torch.distributed.checkpoint refuses an older checkpoint for any key that it lacks.
-        for key in rule.options.keys() - rule.saved_options:
-            if not param_group[key]:
-                del param_group[key]
+        for key in (*(rule.options.keys() - rule.saved_options), *MEMORY_DEFAULTS):
+            if not param_group.get(key):
+                param_group.pop(key, None)
         self.param_groups.append(param_group)
         self._shared.wrapper = shards.UNKNOWN
 
@@ -197,6 +212,10 @@ class FusedOptimizer(Optimizer):
             norm_group=self._wrapper.norm_group if self._wrapper else None,
         )
 
+    def _before_update(self) -> None:
+        if self.param_groups and "max_momentum" in self.param_groups[0]:
+            group_rules.follow_cycled_momentum(self.param_groups, self.defaults)
+
     def _update(self) -> None:
         raise NotImplementedError
 
@@ -210,11 +229,14 @@ class FusedOptimizer(Optimizer):
             self._refuse_partial_sums()
         loss = None
         if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if self.param_groups and "max_momentum" in self.param_groups[0]:
-            group_rules.follow_cycled_momentum(self.param_groups, self.defaults)
+            try:
+                shared.runs_closure = True
+                with torch.enable_grad():
+                    loss = closure()
+            finally:
+                shared.runs_closure = False
         try:
+            self._before_update()
             if self._model_scalars.tensors:
                 for rule, groups in self._share_model_scalars():
                     check_agreement(rule, groups)
@@ -337,7 +359,9 @@ class FusedOptimizer(Optimizer):
                 if entries := self.state.get(param):
                     label = label_in(live, number, index)
                     entries = checkpoint.completed(rule, param, live, entries, label)
-                    entries = checkpoint.saved_entries(rule, self._aliases.of(entries))
+                    entries = checkpoint.saved_entries(
+                        rule, self._aliases.of(offload.for_saving(entries))
+                    )
                     if self._saves_plain_numbers:
                         entries = checkpoint.with_plain_numbers(entries, rule)
                     state[key] = (
@@ -424,7 +448,8 @@ class FusedOptimizer(Optimizer):
         kept = [*self._kept_on_load, "rule"]
         if self._named_rule(live) is adamw and saved.get(checkpoint.RULE_KEY) != adamw.name:
             kept.append(_DECOUPLED)
-        return checkpoint.staged_group(live, {k: v for k, v in saved.items() if k != "rule"}, kept)
+        loaded = {k: v for k, v in saved.items() if k not in ("rule", *MEMORY_DEFAULTS)}
+        return checkpoint.staged_group(live, loaded, kept)
 
     def _refill(self, groups: Sequence[Group], state: dict[Tensor, Any]) -> None:
         """This works in place, for schedulers and wrappers that hold the groups or the state."""

@@ -12,7 +12,16 @@ from torch.optim import Optimizer
 from .. import torch_private
 from ..plan import codes
 from ..plan.state import StateBuilder
-from ..plan.storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, MASTERS, SLOW, ranges_key
+from ..plan.storage import (
+    AVERAGE,
+    AVERAGE_WEIGHT,
+    COUNT,
+    MASTER_KEYS,
+    MASTERS,
+    SLOW,
+    SPIKE_KEYS,
+    ranges_key,
+)
 from ..plan.tensors import is_sharded, local
 from ..rules.aggmo import AggMoRule
 from ..rules.definition import Group, Rule
@@ -191,7 +200,7 @@ def staged_group(live: Group, saved: Group, kept: Iterable[str]) -> dict[str, An
 def _known_keys(rule: Rule, param: Tensor, group: Group) -> set[str]:
     declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
     keys = [slot.key for slot in declared]
-    return {COUNT, *IDLE_KEYS, *keys, *map(ranges_key, keys)}
+    return {COUNT, *IDLE_KEYS, *SPIKE_KEYS, *keys, *map(ranges_key, keys)}
 
 
 def _not_kept(rule: Rule, label: str, keys: list[Any]) -> ValueError:

@@ -26,10 +26,13 @@ _Numbers = Sequence[float | Tensor] | ArrayLike
 class _Keywords(TypedDict, total=False):
     clip_grad_norm: float | None
     backend: str
+    step_in_backward: bool
     stochastic_rounding: bool
     master_weights: bool
     state_dtype: torch.dtype | str | None
     ema_decay: float | None
+    clip_spikes: str
+    offload_state: bool
 
 class A2GradExp(FromTorchOptimizer):
     def __init__(self, params: ParamsT, lr: _Rate | None = None, beta: float = 10, lips: float = 10,

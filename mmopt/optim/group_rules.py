@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
-from ..plan.storage import STORAGE_DEFAULTS
+from ..plan.storage import MEMORY_DEFAULTS, STORAGE_DEFAULTS
 from ..rules.definition import Group, Rule
 from .options import PER_OPTIMIZER
 
@@ -68,7 +68,7 @@ def filled(group: Group, host: Kind, defaults: Group, given: Collection[str]) ->
     usual = host.signature.parameters
     # A class such as AdamW8bit, or a wrapper such as Lookahead, may have changed a default.
     changed = (key for key, default in STORAGE_DEFAULTS.items() if defaults[key] != default)
-    chosen = {key: defaults[key] for key in (*given, *changed) if key in defaults}
+    chosen = {key: defaults[key] for key in (*given, *changed, *MEMORY_DEFAULTS) if key in defaults}
     bound = kind.bind(None, **{k: v for k, v in {**chosen, **group}.items() if k in takes})
     own = {key: value for key, value in bound.items() if key not in ("params", *PER_OPTIMIZER)}
     # A scheduler that cycles momentum reads `betas` from every group.

@@ -23,6 +23,7 @@ from ..rules.trace import Option
 from . import accelerate, checkpoint, shards
 from .base import FusedOptimizer
 from .checkpoint import CLIP_KEY, SKIPPED_KEY
+from .in_backward import refusal
 from .options import COUNT, COUNT_OR_ZERO, FRACTION, LIMIT, check_group, check_number
 
 _K, _ALPHA = "mmopt_lookahead_k", "mmopt_lookahead_alpha"
@@ -50,7 +51,7 @@ class _Foreign:
         inputs = StepInputs.of(groups, {}, lambda: Structure(lambda group: rewrite_grad))
         self.clip.step(inputs, StepConfig(Action.CLIP, (max_norm,)))
         is_finite = bool(self.clip.counters.models[0, ModelRow.ACTIVE])
-        self.clip.counters.report()
+        self.clip.report(inputs, StepConfig(Action.CLIP))
         return is_finite
 
     def slow_step(self, groups: Groups, state: Any, alpha: float) -> tuple[StepInputs, StepConfig]:
@@ -96,6 +97,8 @@ class Lookahead(Optimizer):
         if isinstance(optimizer, FusedOptimizer):
             if optimizer._lookahead and optimizer._lookahead[0]:
                 raise ValueError("this optimizer has rule='lookahead' already: do not wrap it")
+            if optimizer.step_in_backward:
+                raise refusal("Lookahead cannot add its slow step", "leave Lookahead out")
             for group in optimizer.param_groups:
                 state_dtype_of(optimizer.rule_of(group), group | storage)
             for options in (optimizer.defaults, *optimizer.param_groups):

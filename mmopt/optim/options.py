@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..plan.storage import STORAGE_DEFAULTS, state_dtype_of
+from ..plan.storage import MEMORY_DEFAULTS, STORAGE_DEFAULTS, state_dtype_of
+from ..rules import spikes
 from ..rules.definition import Group, Rule
 from ..rules.muon import matrix_shape, muon
 from ..rules.ranges import (
@@ -24,8 +25,9 @@ from ..rules.ranges import COUNT as COUNT
 from ..rules.ranges import COUNT_OR_ZERO as COUNT_OR_ZERO
 from ..rules.ranges import FRACTION as FRACTION
 from ..rules.ranges import LIMIT as LIMIT
+from ..rules.trace import trace
 
-PER_OPTIMIZER = {"clip_grad_norm": None, "backend": "auto"}
+PER_OPTIMIZER = {"clip_grad_norm": None, "backend": "auto", "step_in_backward": False}
 """The keywords that every class has and no group does, with their defaults."""
 _NONE_MEANS_0 = {"ademamix": ("alpha_warmup", "beta3_warmup")}
 """By rule: options that the class being replaced turns off with None."""
@@ -50,7 +52,11 @@ def respelled(rule: Rule, group: Group) -> dict[str, Any]:
 
 def plain_options(rule: Rule, group: Group) -> dict[str, Any]:
     """Those of the group's keys that mmopt reads, each in its plain form."""
-    options = {key: plain(group[key]) for key in (*rule.options, *STORAGE_DEFAULTS) if key in group}
+    options = {
+        key: plain(group[key])
+        for key in (*rule.options, *STORAGE_DEFAULTS, *MEMORY_DEFAULTS)
+        if key in group
+    }
     for key, value in options.items():
         if isinstance(value, Tensor) and value.ndim and isinstance(rule.options.get(key), tuple):
             options[key] = tuple(value)
@@ -107,7 +113,7 @@ def check_switches(rule: Rule, group: Group) -> None:
     """Checks the options that are no numbers. Each option's default tells its kind."""
     if lost := rule.saved_options - group.keys():
         raise ValueError(f"a parameter group has lost its options {sorted(lost)}: put them back")
-    for name, default in (rule.options | STORAGE_DEFAULTS).items():
+    for name, default in (rule.options | STORAGE_DEFAULTS | MEMORY_DEFAULTS).items():
         if isinstance(default, bool):
             check_flag(name, plain(group.get(name, default)))
     for option in rule.parameters if rule.choices else ():
@@ -117,6 +123,12 @@ def check_switches(rule: Rule, group: Group) -> None:
         elif name in rule.choices and not isinstance(group[name], str):
             raise TypeError(f"{name} must be a string, not {group[name]!r}")
     state_dtype_of(rule, group)
+    if group.get("clip_spikes") is not None:
+        check_number("clip_spikes", group["clip_spikes"], spikes.LIMITS)
+        if rule.whole or trace(rule).needs_norm:
+            raise ValueError(f"{rule.name} cannot take clip_spikes: use clip_grad_norm")
+    if group.get("offload_state") and rule.whole:
+        raise ValueError(f"offload_state needs a fused rule, and {rule.name} is not one")
 
 
 def _check_numbers(name: str, value: Any, default: Any, bounds: Range, most: UpTo | None) -> None:

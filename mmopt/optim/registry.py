@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from . import classes
 from .group_rules import BUILT_IN, unknown_name
 from .lookahead import Lookahead
-from .options import COUNT, FRACTION, check_number
+from .options import COUNT, FRACTION, PER_OPTIMIZER, check_number
 from .single import RuleOptimizer
 
 _LOOKAHEAD = "lookahead"
@@ -70,6 +70,8 @@ def resolve_rule(
     if kind in (classes.AdamW, classes.AdamW8bit):
         options.setdefault("weight_decay", 0)
     defaults = kind.bind(None, **options)
-    for key in ("params", "clip_grad_norm", "backend"):
+    if defaults["step_in_backward"]:
+        raise ValueError("step_in_backward is for one model: give each an optimizer of its own")
+    for key in ("params", *PER_OPTIMIZER):
         del defaults[key]
     return kind, defaults, lookahead

@@ -104,7 +104,7 @@ class ScheduleFreeBase(CountsPerGroup):
             entries.pop(_SET_ASIDE, None)
         return entries
 
-    def _update(self) -> None:
+    def _before_update(self) -> None:
         if not all(group["train_mode"] for group in self.param_groups):
             raise RuntimeError("the optimizer is in eval mode: call its train() before step()")
-        super()._update()
+        super()._before_update()

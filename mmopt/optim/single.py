@@ -9,13 +9,15 @@ from torch import Tensor
 
 from ..engine import Action, StepConfig, StepInputs
 from ..engine.config import Schedule
-from ..plan.storage import STORAGE_DEFAULTS
+from ..plan.storage import MEMORY_DEFAULTS, STORAGE_DEFAULTS
+from ..rules import spikes
 from ..rules.definition import Rule
 from ..rules.muon import muon
 from ..rules.trace import trace
 from . import average
 from .base import FusedOptimizer
-from .options import PER_OPTIMIZER, plain_options
+from .in_backward import BackwardSteps
+from .options import PER_OPTIMIZER, check_flag, plain_options
 
 _SLOW_STEP = Schedule(slow_every=1)
 
@@ -29,6 +31,10 @@ class RuleOptimizer(FusedOptimizer):
     backend: "auto", "cuda", "triton", "cpu" or "torch".
     stochastic_rounding, master_weights, state_dtype: how weights and state are kept.
     ema_decay: keeps a moving average of the weights, for `ema_weights()`.
+    clip_spikes: clips each tensor's gradient to this many times its usual norm. "auto" means 2
+        with `step_in_backward`, and otherwise None.
+    step_in_backward: updates tensors during the backward pass, and frees their gradients.
+    offload_state: keeps the state of GPU parameters in pinned host memory.
     """
 
     accepts: ClassVar[Mapping[str, Any]] = {}
@@ -39,6 +45,8 @@ class RuleOptimizer(FusedOptimizer):
     needs_own_methods: ClassVar[str] = ""
     """Methods without which the rule is of no use, so that no other optimizer may run it."""
     signature: ClassVar[inspect.Signature]
+    _in_backward: BackwardSteps | None = None
+    _unscales = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -49,6 +57,7 @@ class RuleOptimizer(FusedOptimizer):
         Parameter = inspect.Parameter
         arguments = {"params": Parameter.empty, **cls.rule.options}
         arguments |= {**cls.accepts, **PER_OPTIMIZER, **cls.storage_defaults}
+        arguments |= MEMORY_DEFAULTS | {"clip_spikes": "auto"}
         ordered = [p.name for p in cls.rule.parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         ordered = ["params", *(vars(cls).get("positional", "").split() or ordered)]
         cls.signature = inspect.Signature(
@@ -91,7 +100,10 @@ class RuleOptimizer(FusedOptimizer):
         if trace(cls.rule).param is None and cls.rule is not muon:
             raise TypeError(f"rule {cls.rule.name} never assigns to x.param")
         usual = {name: parameter.default for name, parameter in cls.signature.parameters.items()}
-        return {**usual, **given, **plain_options(cls.rule, given), **cls.rule.extras}
+        options = {**usual, **given, **plain_options(cls.rule, given), **cls.rule.extras}
+        if options["clip_spikes"] == "auto":
+            options["clip_spikes"] = spikes.DEFAULT_LIMIT if options["step_in_backward"] else None
+        return {k: v for k, v in options.items() if v is not MEMORY_DEFAULTS.get(k, ...)}
 
     @classmethod
     def rule_for(cls, groups: list[dict[str, Any]]) -> Rule:
@@ -109,12 +121,44 @@ class RuleOptimizer(FusedOptimizer):
         rule = self.rule_for([defaults | group for group in groups] or [defaults])
         if rule is not self.rule:
             self.rule = rule
-        clip_grad_norm, backend = (defaults.pop(key) for key in PER_OPTIMIZER)
+        clip_grad_norm, backend, in_backward = (defaults.pop(key) for key in PER_OPTIMIZER)
         super().__init__(params, defaults, clip_grad_norm, backend)
-        # Lightning refuses to clip for an optimizer with this flag, so it is set only where torch
-        # would set it, or where clipping in the step needs the scale.
-        if clip_grad_norm is not None or defaults.get("fused") or defaults.get("capturable"):
-            self._step_supports_amp_scaling = True
+        self._unscales = clip_grad_norm is not None or any(
+            map(defaults.get, ("fused", "capturable"))
+        )
+        check_flag("step_in_backward", in_backward)
+        if in_backward:
+            self._in_backward = BackwardSteps(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state.get("_in_backward") is not None:  # A copy hooks its own parameters.
+            self._in_backward = BackwardSteps(self)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Lightning refuses to clip for an optimizer with this flag, so it is set only where torch
+        would set it, or where the step has to see a GradScaler. Lightning clips in the closure."""
+        return not self._shared.runs_closure if self._in_backward else self._unscales
+
+    @property
+    def step_in_backward(self) -> bool:
+        return self._in_backward is not None
+
+    @property
+    def backends_used(self) -> set[str]:
+        return super().backends_used | (
+            self._in_backward.backends() if self._in_backward else set()
+        )
+
+    def _packed(self) -> dict[str, Any]:
+        if self._in_backward:
+            self._in_backward.refuse_if_under_way("state_dict()")
+        return super()._packed()
+
+    def _loaded(self) -> None:
+        if self._in_backward:
+            self._in_backward.reset()
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -124,6 +168,9 @@ class RuleOptimizer(FusedOptimizer):
         return self._engine.counters.norms()[0]
 
     def _update(self) -> None:
+        if self._in_backward:
+            self._in_backward.finish(self)
+            return
         config = StepConfig(Action.UPDATE, (self._shared.max_norm,), *self._scaling())
         if self._lookahead and self._lookahead[0]:
             config = config._replace(update=1, schedule=_SLOW_STEP)

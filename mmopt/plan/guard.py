@@ -139,6 +139,7 @@ class Guard:
         on_device: list[tuple[int, Tensor]] = []
         if list(map(id, params)) != self._ids or not (moves := self._options(inputs, on_device)):
             return None
+        idle_needs = 0 if needs & Need.ONLY_WITH_GRAD else needs
         found = GuardResult([], [], [], list(grads), [], [], on_device, False)
         whole = None
         if not self._has_kernels:
@@ -155,7 +156,10 @@ class Guard:
             return found._replace(grads=kept, state_tensors=values)
         cells, visited, mixed = [int(NoGrad.IDLE)] * len(params), [], False
         for at, (param, grad, kind) in enumerate(zip(params, grads, spec.kind_of, strict=True)):
-            trainable, visits = grad is not None or param.requires_grad, spec.visits[at] & needs
+            trainable, visits = (
+                grad is not None or param.requires_grad,
+                spec.visits[at] & idle_needs,
+            )
             if not needs & _GRAD or kind == Unplaced.REPEATED:
                 grad = found.grads[at] = None
             if (grad is None and not visits) or kind == Unplaced.REPEATED:

@@ -89,6 +89,10 @@ class TensorRow(Columns):
     AVERAGE_WEIGHT = auto()
     SLOW = auto()
     COUNT = auto()
+    SPIKE_FACTOR = auto()  # these four are the scalars of rules/spikes.py, in its order
+    SPIKE_NORM = auto()
+    SPIKE_RUN = auto()
+    SPIKE_SKIPS = auto()
 
 
 class Scaling(Columns):
@@ -105,6 +109,7 @@ class Rates(Columns):
     LR_FACTOR = auto()
     EMA_DECAY = auto()
     SLOW_ALPHA = auto()
+    CLIP_SPIKES = auto()
 
 
 # These stay on the device.
@@ -138,6 +143,7 @@ class Status(Columns):
     FAULTS = auto()
     CONSECUTIVE_SKIPS = auto()
     OUT_OF_STEP = auto()
+    SKIPPED_TENSOR = auto()  # `prepare` writes this one
 
 
 class Launch(Columns):
@@ -259,6 +265,8 @@ class Role(Bits):
     FROM_BUFFER = auto()  # which holds its gradient, already scaled
     TO_BUFFER = auto()
     ANY_RATE = auto()  # writes weights even at a rate of 0
+    FINDS_SPIKES = auto()
+    CLIPS_SPIKES = auto()
 
 
 class Phase(Bits):
@@ -320,6 +328,7 @@ class Need(Bits):
     GRAD = auto()
     WRITES_GRAD = auto()
     ANY_RATE = auto()
+    ONLY_WITH_GRAD = auto()  # a tensor that has none is left for another call
 
 
 class Size(IntEnum):

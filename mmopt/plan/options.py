@@ -10,16 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..rules import spikes
 from ..rules.definition import Group, Rule
 from ..rules.ranges import ANY, DECAY, FINITE, FRACTION, Range
 from ..rules.trace import Option, trace
-from .storage import STORAGE_DEFAULTS
+from .storage import MEMORY_DEFAULTS, STORAGE_DEFAULTS
 from .structure import ONE
 
 _SWITCHES = (
     *STORAGE_DEFAULTS,
+    *MEMORY_DEFAULTS,
     *("rule", "decoupled_weight_decay", "differentiable", "share", "model_name"),
-    *("clip_grad_norm", "backend"),  # A group must not have these, which `structure()` checks.
+    *(
+        "clip_grad_norm",
+        "backend",
+        "step_in_backward",
+    ),  # A group must not have these, which `structure()` checks.
 )
 
 
@@ -42,6 +48,7 @@ def option_reader(rule: Rule, form: Rule, lr_factor: Option, slow_alpha: Option)
     # A scheduler may take a rate just below 0, as OneCycleLR does after its last step.
     rates = [(lr, FINITE), (lr_factor, FINITE), (Option("ema_decay", missing=0.0), DECAY)]
     numbers = [NumberSpec(*pair) for pair in (*rates, (slow_alpha, FRACTION))]
+    numbers.append(NumberSpec(Option("clip_spikes", missing=0.0), spikes.LIMITS))
     for option in _untraced_options(rule) if rule.whole else trace(form).options:
         bounds = None if option.choice or not option.key else rule.annotation(option.key, Range)
         numbers.append(NumberSpec(option, bounds or ANY))

@@ -67,6 +67,7 @@ class Placing(NamedTuple):
     freezing by turns does not make a new plan each time."""
     unfused: frozenset[int]
     """The ids of the tensors that have shown that no kernel can take them."""
+    buffers: dict[Any, Tensor]
 
 
 class Plan:
@@ -79,7 +80,8 @@ class Plan:
         self.buckets = [Bucket(at, remote and next(numbers)) for at, remote in structure.peers]
         self.first_device = local(inputs.params[0]).device if count else torch.device("cpu")
         self.cache: dict[Any, Any] = {}
-        """The lists of launches that have been built on this plan, and the buffers they share."""
+        """The lists of launches that have been built on this plan."""
+        self.buffers = placing.buffers
 
         every = inputs.options
         starts = [at for at in range(count) if not at or every[at] is not every[at - 1]]

@@ -11,9 +11,18 @@ from torch import Tensor
 from ..rules.definition import Group, Rule, Scalar, Slot
 from ..rules.stages import pull_back
 from ..rules.trace import trace
-from . import codes
+from . import codes, offload
 from .layout import BLOCK
-from .storage import AVERAGE, AVERAGE_WEIGHT, COUNT, MASTER_KEYS, MASTERS, Storage, ranges_key
+from .storage import (
+    AVERAGE,
+    AVERAGE_WEIGHT,
+    COUNT,
+    MASTER_KEYS,
+    MASTERS,
+    SPIKE_KEYS,
+    Storage,
+    ranges_key,
+)
 from .tensors import (
     converted,
     has_memory,
@@ -71,13 +80,14 @@ def zero_state(
     """
     declared = [slot for slot in rule.state if slot.exists(group)]
     is_plain_state = not (rule.whole or storage.coded or storage.master_key or storage.averages)
-    if not is_plain_state or any(slot.start != 0 for slot in declared):
+    if not is_plain_state or storage.offloads or any(slot.start != 0 for slot in declared):
         return None
     device, dtype = params[0].device, storage.state_dtype
     wide = widest_dtype(device)
     slots = [slot.key for slot in declared if not isinstance(slot, Scalar)]
     numbers = {COUNT: wide if storage.wide_count else torch.float32} if storage.counts else {}
     numbers |= {slot.key: wide for slot in declared if isinstance(slot, Scalar)}
+    numbers |= dict.fromkeys(SPIKE_KEYS if storage.clips_spikes else (), wide)
     states = [{key: torch.zeros_like(param, dtype=dtype) for key in slots} for param in params]
     for key, number_dtype in numbers.items():
         zero = torch.zeros((), dtype=number_dtype, device=device)
@@ -157,6 +167,7 @@ class StateBuilder(EntryChecker):
         self.build_idle()
         for slot in self._slots:
             self._build_slot(slot)
+            self._place(slot.key, ranges_key(slot.key))
         if storage.counts:
             if COUNT not in self.entries and self.started and rule.counts is True:
                 raise self._missing(COUNT)
@@ -169,6 +180,11 @@ class StateBuilder(EntryChecker):
                 if scalar.key not in self.entries and carried and self._is_required(scalar):
                     raise self._missing(scalar.key)
                 self._build_scalar(scalar.key, self._start(scalar), wide)
+        for key in SPIKE_KEYS:
+            if storage.clips_spikes:
+                self._build_scalar(key, 0, wide)
+            else:
+                self.entries.pop(key, None)
         return self.entries
 
     def build_idle(self) -> dict[str, Any]:
@@ -178,10 +194,18 @@ class StateBuilder(EntryChecker):
             self._build_average()
         else:
             self.entries.pop(AVERAGE, None), self.entries.pop(AVERAGE_WEIGHT, None)
+        self._place(AVERAGE, *MASTER_KEYS)
         return self.entries
+
+    def _place(self, *keys: str) -> None:
+        """Moves each entry as soon as it is made, so offloaded state is never whole on the GPU."""
+        for key in keys if self._param.is_cuda else ():
+            if type(value := self.entries.get(key)) is Tensor:
+                self.entries[key] = offload.placed(value, self._storage.offloads)
 
     def build_slow(self) -> None:
         self._build_slot(pull_back.slots[0], required=False)
+        self._place(pull_back.slots[0].key)
 
     def _build_average(self) -> None:
         param, dtype, kept = self._param, self._storage.average_dtype, self.entries.get(AVERAGE)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..rules.definition import Group, Rule, Slot
 from ..rules.eight_bit import coded_slots, undeclared_divisors
+from ..rules.spikes import find_spikes
 from ..rules.stages import pull_back
 from .layout import LEAST_CODED, Format, Need, Size, TensorRow
 from .tensors import FORMATS, NARROW, is_dense, is_plain, local, working_dtype
@@ -27,6 +28,10 @@ STORAGE_DEFAULTS: dict[str, Any] = {
     "state_dtype": None,
     "ema_decay": None,
 }
+MEMORY_DEFAULTS: dict[str, Any] = {"clip_spikes": None, "offload_state": False}
+"""A group has these only while they are on, since torch.distributed.checkpoint refuses an older
+checkpoint for any key that it lacks."""
+SPIKE_KEYS = tuple(scalar.key for scalar in find_spikes.scalars)
 _DLPACK_TYPES = {
     0: (torch.int16, torch.int32),
     1: (torch.uint8,),
@@ -91,6 +96,8 @@ class Storage:
     counts: bool
     wide_count: bool
     averages: bool
+    clips_spikes: bool
+    offloads: bool
 
     @staticmethod
     def of(rule: Rule, param: Tensor, group: Group) -> "Storage":
@@ -111,7 +118,15 @@ class Storage:
         counts = rule.keeps_count(group) or (noisy and rule.counts is not None)
         averages = group.get("ema_decay") is not None and rule.moves_weights
         wide_count = noisy or not rule.narrow_count
-        return Storage(dtype, state_dtype, coded, master, stochastic, counts, wide_count, averages)
+        clips_spikes = group.get("clip_spikes") is not None and rule.counts is not None
+        offloads = bool(group.get("offload_state")) and param.is_cuda
+        if offloads and not (is_plain(param) and is_dense(param)):
+            raise ValueError(
+                "offload_state takes only plain, dense parameters. Under fully_shard, use its "
+                "CPUOffloadPolicy"
+            )
+        flags = stochastic, counts, wide_count, averages, clips_spikes, offloads
+        return Storage(dtype, state_dtype, coded, master, *flags)
 
     @property
     def noise(self) -> int:
@@ -145,6 +160,8 @@ class Storage:
             found.append(number(AVERAGE_WEIGHT, TensorRow.AVERAGE_WEIGHT, Need.AVERAGE))
         if self.counts:
             found.append(number(COUNT, TensorRow.COUNT))
+        if self.clips_spikes:
+            found += [number(key, at) for at, key in enumerate(SPIKE_KEYS, TensorRow.SPIKE_FACTOR)]
         slots = rule.slots_for(shape, group)
         for index, slot in enumerate(slots):
             column = len(TensorRow) + 2 * index

@@ -41,6 +41,7 @@ class Workspace:
 
     models: Tensor
     """This device's copy of the policy's table."""
+    status: Tensor
     sends_args = True
     """False during a capture whose owner calls `send_args` before each replay."""
 

@@ -12,7 +12,7 @@ from ..optim.group_rules import canonical, kind_of
 from ..optim.muon import muon_groups
 from ..optim.options import plain
 from ..optim.registry import resolve_rule
-from ..plan.storage import STORAGE_DEFAULTS
+from ..plan.storage import MEMORY_DEFAULTS, STORAGE_DEFAULTS
 from ..plan.tensors import Groups
 from ..rules.definition import Rule
 from .members import named_parameters
@@ -173,7 +173,13 @@ def _muon_options(model: Any) -> dict[Tensor, Options]:
 
 def option_names(rules: Iterable[Rule]) -> set[str]:
     """What the user may set in a group that has one of these rules."""
-    return {"rule", *STORAGE_DEFAULTS, *GROUP_OPTIONS, *(key for r in rules for key in r.options)}
+    return {
+        "rule",
+        *STORAGE_DEFAULTS,
+        *MEMORY_DEFAULTS,
+        *GROUP_OPTIONS,
+        *(key for r in rules for key in r.options),
+    }
 
 
 def checked_options(label: str, options: Options, known: Collection[str]) -> Options:

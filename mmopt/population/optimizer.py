@@ -12,7 +12,6 @@ from ..engine.choice import check_backend
 from ..optim.base import FusedOptimizer
 from ..optim.options import NOT_NEGATIVE, check_flag, check_number, check_shapes
 from ..optim.single import RuleOptimizer
-from ..plan.layout import ModelRow
 from ..plan.tensors import Groups, parameters_of
 from ..rules.definition import Group
 from ..rules.trace import Option
@@ -524,7 +523,7 @@ class MultiModelOptimizer(FusedOptimizer):
     @property
     def skipped_steps(self) -> dict[str, int]:
         """By name: the updates that the model skipped. Reading it waits for the GPU."""
-        return self._reported(self._engine.counters.counts(ModelRow.SKIPPED).values())
+        return self._reported(self._skips().values())
 
     @property
     def grad_norms(self) -> dict[str, Tensor]:

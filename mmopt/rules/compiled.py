@@ -11,12 +11,13 @@ from . import (
     prodigy,
     ranger,
     recent,
+    spikes,
     stages,
 )
 from .definition import Rule
 from .tuned import TUNED
 
-_FAMILIES = stages, adam, momentum, aggmo, layerwise, a2grad, ranger, classic, recent, muon, prodigy
+_FAMILIES = stages, spikes, adam, momentum, aggmo, layerwise, a2grad, ranger, classic, recent, muon, prodigy
 
 COMPILED: tuple[Rule, ...] = tuple(
     dict.fromkeys(

@@ -43,6 +43,15 @@ extern "C" {
 
 cudaError_t cudaMalloc(void** out, size_t size) { return allocate(out, size, thread.device); }
 cudaError_t cudaHostAlloc(void** out, size_t n, unsigned) { return allocate(out, n, kPinned); }
+cudaError_t cudaHostRegister(void* start, size_t size, unsigned) {
+  if (spoils_capture()) return fail(cudaErrorStreamCaptureUnsupported);
+  Access()->allocations[static_cast<char*>(start)] = {size, kPinned};
+  return cudaSuccess;
+}
+cudaError_t cudaHostUnregister(void* start) {
+  Access()->allocations.erase(static_cast<char*>(start));
+  return cudaSuccess;
+}
 cudaError_t cudaFree(void* start) { return release(start); }
 cudaError_t cudaFreeHost(void* start) { return release(start); }
 

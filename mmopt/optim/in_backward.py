@@ -1,0 +1,227 @@
+"""Updates tensors during the backward pass, in batches, and frees their gradients."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
+
+from .. import torch_private
+from ..engine import Action, Engine, Grads, StepConfig, StepInputs, Structure
+from ..rules.trace import trace
+
+if TYPE_CHECKING:
+    from .single import RuleOptimizer
+
+_BATCHES = 64
+_LEAST_BATCH, _LARGEST_BATCH = 1 << 20, 1 << 26
+"""Elements. A batch is a 64th of the model within these limits, plus the tensor that fills it."""
+_WITH_GRADIENTS = StepConfig(Action.UPDATE, visits_idle=False)
+_THE_REST = StepConfig(Action.UPDATE)
+
+
+def refusal(problem: str, way_out: str) -> RuntimeError:
+    return RuntimeError(f"with step_in_backward {problem}: {way_out}, or turn step_in_backward off")
+
+
+def _remove(handles: dict[Tensor, RemovableHandle]) -> None:
+    for handle in handles.values():
+        handle.remove()
+
+
+@torch_private.outside_dynamo
+def _hook(owner: "weakref.ref[RuleOptimizer]", param: Tensor) -> None:
+    if (optimizer := owner()) is not None and optimizer._in_backward is not None:
+        optimizer._in_backward.take(optimizer, param)
+
+
+def _options_of(optimizer: "RuleOptimizer") -> list[dict[str, Any]]:
+    return [group | {"params": len(group["params"])} for group in optimizer.param_groups]
+
+
+class BackwardSteps:
+    """Each batch is a fixed run of the parameters, with an engine of its own.
+
+    So gradients may come in any order, and some not at all, with no new plan.
+    """
+
+    def __init__(self, optimizer: "RuleOptimizer") -> None:
+        self._handles: dict[Tensor, RemovableHandle] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._params: list[Tensor] = []
+        self._positions: dict[int, int] = {}
+        self._batches: list[tuple[range, Engine]] = []
+        self._batch_of: list[int] = []
+        self._limit = 0
+        self._in_flight: list[object] = []
+        """What the GPU's side streams may still be reading."""
+        self.reset()
+        self._check_possible(optimizer)
+        weakref.finalize(self, _remove, self._handles)
+        self.hook_parameters(optimizer)
+
+    def reset(self) -> None:
+        self._join()
+        self._inputs: StepInputs | None = None
+        self._options: list[dict[str, Any]] = []
+        """The groups as they were when this step's first gradient came."""
+        self._arrived: set[int] = set()
+        self._waiting: dict[int, Tensor] = {}
+        """The gradients that have been taken from their parameters, and not yet applied."""
+        self._waiting_size = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, (True,)  # A copy of the optimizer makes one of its own.
+
+    def refuse_if_under_way(self, call: str) -> None:
+        if self._arrived:
+            raise refusal("backward() has done part of a step", f"call step() before {call}")
+
+    @staticmethod
+    def _check_possible(optimizer: "RuleOptimizer") -> None:
+        if optimizer.clip_grad_norm is not None:
+            raise refusal("the norm of all gradients is never known", "use clip_spikes to clip")
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            raise refusal("gradients are used before ranks can average them", "use one process")
+        for rule in set(map(optimizer.rule_of, optimizer.param_groups)):
+            if rule.whole or trace(rule).needs_norm:
+                raise refusal(f"{rule.name} cannot run", "use a rule such as AdamW or Muon")
+
+    def hook_parameters(self, optimizer: "RuleOptimizer") -> None:
+        """A tensor that is unfrozen later is updated by `step()` once, and hooked then."""
+        owner = weakref.ref(optimizer)
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                if param.requires_grad and param not in self._handles and not is_lazy(param):
+                    hook = partial(_hook, owner)
+                    self._handles[param] = param.register_post_accumulate_grad_hook(hook)
+
+    def _begin(self, optimizer: "RuleOptimizer") -> StepInputs:
+        self._check_possible(optimizer)
+        optimizer._refuse_inside_ema_weights("backward()")
+        optimizer._before_update()
+        owner = weakref.proxy(optimizer)  # A cycle would keep a dropped optimizer's hooks at work.
+        inputs = StepInputs.of(optimizer.param_groups, optimizer.state, lambda: owner._structure())
+        if list(map(id, inputs.params)) != list(map(id, self._params)):
+            self._divide(inputs.params, optimizer._engine)
+        self._inputs, self._options = inputs, _options_of(optimizer)
+        return inputs
+
+    def _divide(self, params: list[Tensor], main: Engine) -> None:
+        """From the last parameter to the first, as gradients mostly come."""
+        sizes = [0 if is_lazy(param) else param.numel() * param.requires_grad for param in params]
+        self._limit = min(max(sum(sizes) // _BATCHES, _LEAST_BATCH), _LARGEST_BATCH)
+        self._params, self._batches, self._batch_of = params, [], [0] * len(params)
+        self._positions = {id(param): at for at, param in reversed(list(enumerate(params)))}
+        end, size = len(params), 0
+        for at in reversed(range(len(params))):
+            self._batch_of[at], size = len(self._batches), size + sizes[at]
+            if size >= self._limit or at == 0:
+                engine = Engine(main.backend)
+                engine.buffers = main.buffers
+                self._batches.append((range(at, end), engine))
+                end, size = at, 0
+
+    def take(self, optimizer: "RuleOptimizer", param: Tensor) -> None:
+        """Called when the gradient of `param` is complete."""
+        with optimizer._engine.lock:  # Autograd has a thread for each device.
+            inputs = self._inputs or self._begin(optimizer)
+            if (at := self._positions.get(id(param))) is None:
+                return  # It has left the groups.
+            if at in self._arrived:
+                raise _second_gradient(inputs.label(at))
+            if (grad := param.grad) is None:
+                raise refusal(f"another hook took the gradient of {inputs.label(at)}", "remove it")
+            param.grad, self._waiting[at] = None, grad
+            self._arrived.add(at)
+            self._waiting_size += grad.numel()
+            if self._waiting_size >= self._limit:
+                self._apply(inputs)
+
+    def _apply(self, inputs: StepInputs) -> None:
+        """A GPU updates on a side stream, beside the rest of the backward pass."""
+        self._join()
+        for number in sorted({self._batch_of[at] for at in self._waiting}):
+            positions, engine = self._batches[number]
+            batch = _subset(inputs, positions, list(map(self._waiting.get, positions)))
+            step = engine.prepare(batch, _WITH_GRADIENTS)
+            device, *others = step.launches.workspaces
+            if device.type != "cuda" or others:
+                engine.launch(step)
+            else:
+                side = self._streams.get(device) or torch.cuda.Stream(device)
+                self._streams[device] = side
+                side.wait_stream(torch.cuda.current_stream(device))
+                self._in_flight.append(step)
+                with torch.cuda.stream(side):
+                    engine.launch(step)
+            for at in positions:
+                self._waiting.pop(at, None)
+        self._waiting_size = 0
+
+    def _join(self) -> None:
+        """Gradients are freed only after this, so no allocation has to wait for the side stream."""
+        for device, side in self._streams.items() if self._in_flight else ():
+            torch.cuda.current_stream(device).wait_stream(side)
+        self._in_flight = []
+
+    def finish(self, optimizer: "RuleOptimizer") -> None:
+        """Updates whatever the backward pass has left, and gets ready for the next."""
+        with optimizer._engine.lock:
+            inputs = self._inputs or self._begin(optimizer)
+            try:
+                self._check_unchanged(optimizer, inputs)
+                self._apply(inputs)
+                self._join()
+                main, rest = (
+                    optimizer._engine,
+                    sorted(set(self._positions.values()) - self._arrived),
+                )
+                main.expects_gradients &= not self._arrived
+                if rest:
+                    main.step(_subset(inputs, rest, None), _THE_REST)
+                    self.hook_parameters(optimizer)
+            finally:
+                self.reset()
+            for _, engine in self._batches:
+                main.counters.take_skipped_tensor(engine.counters)
+            main.report(inputs, _THE_REST)
+
+    def _check_unchanged(self, optimizer: "RuleOptimizer", inputs: StepInputs) -> None:
+        if "grad_scale" in vars(optimizer):
+            raise refusal("a GradScaler's gradients are applied still scaled", "train in bfloat16")
+        if _options_of(optimizer) != self._options:
+            problem = "the groups changed between backward() and step(), too late to take effect"
+            raise refusal(problem, "change them before backward()")
+        for at in self._arrived:
+            if inputs.params[at].grad is not None:
+                raise _second_gradient(inputs.label(at))
+
+    def backends(self) -> set[str]:
+        return {name for _, e in self._batches if e.plan for name in e.plan.backends()}
+
+
+def _second_gradient(label: str) -> RuntimeError:
+    return refusal(
+        f"{label} got a second gradient before step(), and the first has been applied",
+        "call backward() once for each step(), with no gradient accumulation, no DDP, and "
+        "use_reentrant=False in activation checkpointing",
+    )
+
+
+def _subset(inputs: StepInputs, positions: Sequence[int], grads: Grads | None) -> StepInputs:
+    """Each tensor keeps its seed, so it has the bits that an ordinary step would give it."""
+    whole: Callable[[], Structure] = inputs.structure
+    return inputs._replace(
+        params=[inputs.params[at] for at in positions],
+        options=[inputs.options[at] for at in positions],
+        structure=lambda: replace(whole(), seeds=positions),
+        label=lambda index: inputs.label(positions[index]),
+        grads=grads,
+    )
