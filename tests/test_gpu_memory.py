@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 from helpers import copies, give_grads, make_params, through_disk
-from reference import assert_same, snapshot
+from reference import assert_same
 from test_gpu_calls import no_waiting
 from test_in_backward import KINDS, Net, assert_alike, small_batches, train, twins  # noqa: F401
 from torch import nn
@@ -57,7 +57,7 @@ def test_offloaded_state_has_the_same_bits(target, options):
 def test_checkpoints_cross_the_option_and_stay_off_the_gpu(target, options, fresh):
     step(optimizers := pair(target, **options), 2)
     saved = [through_disk(optimizer.state_dict()) for optimizer in optimizers]
-    expected = through_disk(snapshot(optimizers[1])[1:])
+    expected = through_disk(optimizers[1].state_dict())["state"]
     assert saved[0]["state"][0]["step"].item() == 2
     master = saved[0]["state"][0].get("master_low_bits")
     assert master is None or master.is_cpu
@@ -66,7 +66,7 @@ def test_checkpoints_cross_the_option_and_stay_off_the_gpu(target, options, fres
     for optimizer, checkpoint in zip(optimizers, reversed(saved), strict=True):
         optimizer.load_state_dict(checkpoint)
     assert_same(*(list(optimizer.state.values()) for optimizer in optimizers))
-    assert_same(through_disk(snapshot(optimizers[1])[1:]), expected)
+    assert_same(through_disk(optimizers[1].state_dict())["state"], expected)
     assert [bool(state_bytes(optimizer)[1]) for optimizer in optimizers] == [True, False]
 
 

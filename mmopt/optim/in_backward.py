@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from .. import torch_private
 from ..engine import Action, Engine, Grads, StepConfig, StepInputs, Structure
 from ..rules.trace import trace
-
-if TYPE_CHECKING:
-    from .single import RuleOptimizer
+from .base import FusedOptimizer
 
 _BATCHES = 64
 _LEAST_BATCH, _LARGEST_BATCH = 1 << 20, 1 << 26
@@ -36,12 +34,12 @@ def _remove(handles: dict[Tensor, RemovableHandle]) -> None:
 
 
 @torch_private.outside_dynamo
-def _hook(owner: "weakref.ref[RuleOptimizer]", param: Tensor) -> None:
-    if (optimizer := owner()) is not None and optimizer._in_backward is not None:
+def _hook(owner: weakref.ref[Any], param: Tensor) -> None:
+    if (optimizer := owner()) is not None:
         optimizer._in_backward.take(optimizer, param)
 
 
-def _options_of(optimizer: "RuleOptimizer") -> list[dict[str, Any]]:
+def _options_of(optimizer: FusedOptimizer) -> list[dict[str, Any]]:
     return [group | {"params": len(group["params"])} for group in optimizer.param_groups]
 
 
@@ -51,7 +49,7 @@ class BackwardSteps:
     So gradients may come in any order, and some not at all, with no new plan.
     """
 
-    def __init__(self, optimizer: "RuleOptimizer") -> None:
+    def __init__(self, optimizer: FusedOptimizer) -> None:
         self._handles: dict[Tensor, RemovableHandle] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._params: list[Tensor] = []
@@ -84,7 +82,7 @@ class BackwardSteps:
             raise refusal("backward() has done part of a step", f"call step() before {call}")
 
     @staticmethod
-    def _check_possible(optimizer: "RuleOptimizer") -> None:
+    def _check_possible(optimizer: FusedOptimizer) -> None:
         if optimizer.clip_grad_norm is not None:
             raise refusal("the norm of all gradients is never known", "use clip_spikes to clip")
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
@@ -93,7 +91,7 @@ class BackwardSteps:
             if rule.whole or trace(rule).needs_norm:
                 raise refusal(f"{rule.name} cannot run", "use a rule such as AdamW or Muon")
 
-    def hook_parameters(self, optimizer: "RuleOptimizer") -> None:
+    def hook_parameters(self, optimizer: FusedOptimizer) -> None:
         """A tensor that is unfrozen later is updated by `step()` once, and hooked then."""
         owner = weakref.ref(optimizer)
         for group in optimizer.param_groups:
@@ -102,7 +100,7 @@ class BackwardSteps:
                     hook = partial(_hook, owner)
                     self._handles[param] = param.register_post_accumulate_grad_hook(hook)
 
-    def _begin(self, optimizer: "RuleOptimizer") -> StepInputs:
+    def _begin(self, optimizer: FusedOptimizer) -> StepInputs:
         self._check_possible(optimizer)
         optimizer._refuse_inside_ema_weights("backward()")
         optimizer._before_update()
@@ -128,7 +126,7 @@ class BackwardSteps:
                 self._batches.append((range(at, end), engine))
                 end, size = at, 0
 
-    def take(self, optimizer: "RuleOptimizer", param: Tensor) -> None:
+    def take(self, optimizer: FusedOptimizer, param: Tensor) -> None:
         """Called when the gradient of `param` is complete."""
         with optimizer._engine.lock:  # Autograd has a thread for each device.
             inputs = self._inputs or self._begin(optimizer)
@@ -171,7 +169,7 @@ class BackwardSteps:
             torch.cuda.current_stream(device).wait_stream(side)
         self._in_flight = []
 
-    def finish(self, optimizer: "RuleOptimizer") -> None:
+    def finish(self, optimizer: FusedOptimizer) -> None:
         """Updates whatever the backward pass has left, and gets ready for the next."""
         with optimizer._engine.lock:
             inputs = self._inputs or self._begin(optimizer)
@@ -193,7 +191,7 @@ class BackwardSteps:
                 main.counters.take_skipped_tensor(engine.counters)
             main.report(inputs, _THE_REST)
 
-    def _check_unchanged(self, optimizer: "RuleOptimizer", inputs: StepInputs) -> None:
+    def _check_unchanged(self, optimizer: FusedOptimizer, inputs: StepInputs) -> None:
         if "grad_scale" in vars(optimizer):
             raise refusal("a GradScaler's gradients are applied still scaled", "train in bfloat16")
         if _options_of(optimizer) != self._options:

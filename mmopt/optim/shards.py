@@ -39,9 +39,10 @@ def _has_peers() -> bool:
 
 
 def _caller_in(package: str) -> FrameType | None:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    found = (frame for frame in frames if frame.f_globals.get("__name__", "").startswith(package))
-    return next(found, None) if package in sys.modules else None
+    for frame, _ in traceback.walk_stack(None) if package in sys.modules else ():
+        if frame.f_globals.get("__name__", "").startswith(package):
+            return frame
+    return None
 
 
 def _holds_shards(params: Iterable[Tensor]) -> bool:
