@@ -97,7 +97,6 @@ class Partitions:
         is_coupled = kind.shares or kind.syncs or kind.pulls_back or kind.unscales
         partition = TorchPartition(plan, space, status, self._positions[place])
         partition.rows_suffice = kind.action is Action.UPDATE and not is_coupled
-        partition.policy.reads_held = kind.action is Action.PULL_BACK
         launches.torch_partitions.append(partition)
         return partition
 

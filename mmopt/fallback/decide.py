@@ -35,9 +35,6 @@ def _on_one_rank() -> dict[str, Node]:
 class Policy:
     """Whatever the host knows stays a Python number, and costs no call on the device."""
 
-    reads_held = False
-    """Whether the host may have set `ModelRow.HELD` for this kind of step."""
-
     def __init__(self, plan: Plan, space: Workspace, status: Tensor) -> None:
         self._plan, self._args, self._space, self._status = plan, plan.args, space, status
         self._columns, self._count = space.models.unbind(1), len(space.models)
@@ -60,8 +57,6 @@ class Policy:
             return args.header[column].item()
         if isinstance(column, Scaling):
             return self.numbers[column]
-        if column is ModelRow.HELD and not self.reads_held:
-            return 0.0
         if isinstance(column, ModelArgs):
             if len(values := set(args.models[:, column].tolist())) == 1:
                 return values.pop()

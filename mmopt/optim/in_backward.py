@@ -88,7 +88,7 @@ class BackwardSteps:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             raise refusal("gradients are used before ranks can average them", "use one process")
         for rule in set(map(optimizer.rule_of, optimizer.param_groups)):
-            if rule.whole or trace(rule).needs_norm:
+            if rule.whole or rule.model_scalars or trace(rule).needs_norm:
                 raise refusal(f"{rule.name} cannot run", "use a rule such as AdamW or Muon")
 
     def hook_parameters(self, optimizer: FusedOptimizer) -> None:

@@ -123,7 +123,6 @@ class ModelRow(Columns):
     SKIPPED = auto()  # updates, for any reason
     FAULTS = auto()  # updates skipped for a norm that is not finite
     CONSECUTIVE_SKIPS = auto()  # updates in a row in which that stopped every model
-    HELD = auto()  # set by the host: another optimizer skipped this step
     ACTIVE = auto()
     RESCALED = auto()  # active, and its gradients change
     SLOW_DUE = auto()  # active, and Lookahead pulls it back

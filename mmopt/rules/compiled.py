@@ -17,7 +17,20 @@ from . import (
 from .definition import Rule
 from .tuned import TUNED
 
-_FAMILIES = stages, spikes, adam, momentum, aggmo, layerwise, a2grad, ranger, classic, recent, muon, prodigy
+_FAMILIES = (
+    stages,
+    spikes,
+    adam,
+    momentum,
+    aggmo,
+    layerwise,
+    a2grad,
+    ranger,
+    classic,
+    recent,
+    muon,
+    prodigy,
+)
 
 COMPILED: tuple[Rule, ...] = tuple(
     dict.fromkeys(

@@ -63,7 +63,7 @@ def policy(x: Any) -> dict[str, Node]:
     clip = where(limited, minimum(x.max_norm / (norm + CLIP_EPS), 1), 1)
     scale = clip / x.grad_scale
 
-    overflowed = (x.found_inf != 0) | (x.held != 0)
+    overflowed = x.found_inf != 0
     finite = _flag(norm - norm == 0)
     faulty = where(x.paused, 0, where(limited & x.skips, where(overflowed, 0, 1 - finite), 0))
     skipped = where(x.paused, 0, where(overflowed, 1, faulty))
