@@ -8,6 +8,7 @@ from types import GeneratorType
 import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..engine import Action, Engine, StepConfig, StepInputs, Structure
 from ..plan.tensors import working_dtype
 from ..rules.stages import rewrite_grad
@@ -24,7 +25,7 @@ def _engine_for(length: int, first_id: int, backend: str) -> Engine:
     return Engine(backend)
 
 
-@torch._disable_dynamo
+@torch_private.outside_dynamo
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
