@@ -180,12 +180,13 @@ def test_what_a_graph_cannot_follow_gets_a_new_one(target, compare):
             optimizer.state.clear,
             lambda: setattr(model[1].running_mean, "data", offset.repeat(6)),
             lambda: model[2].register_forward_hook(lambda *given: given[2] * 2),
+            lambda: model[3].weight.register_hook(torch.neg),
         ):
             change()
             yield [train(batch()) for _ in range(3)]
         yield optimizer, model.state_dict()
 
-    compare(scenario, 9, 9)
+    compare(scenario, 10, 10)
 
 
 def test_validation_and_a_last_batch_of_another_size(target, compare):
@@ -561,3 +562,40 @@ def test_dropping_it_frees_its_graphs_and_buffers(target, monkeypatch):
         gc.enable()
     assert [graph() for graph in graphs] == [None, None]
     assert taken[2] == taken[1] < taken[0] + batch(1000).nbytes
+
+
+def test_a_stack_keeps_a_paused_members_buffers_and_follows_freezing(target, compare):
+    def scenario(graphed):
+        stack, optimizer = population(target, make=lambda: mlp(nn.BatchNorm1d(6)))
+        train = graphed(optimizer)(step_of(stack, optimizer))
+        for change in (
+            lambda: None,
+            lambda: optimizer.pause_model("a"),
+            lambda: stack["b"][0].requires_grad_(False),
+            lambda: stack["b"][0].requires_grad_(True),
+            stack.eval,
+        ):
+            change()
+            yield [train(batch()) for _ in range(3)], copy.deepcopy(stack.state_dict())
+
+    compare(scenario, *((5, 5) if target.backend == "torch" else (4, 7)))
+
+
+def test_a_rate_that_is_a_tensor_and_gradients_in_another_layout(target, compare):
+    def scenario(graphed):
+        model, optimizer = drop_in(target, lr=torch.tensor(0.1).cuda())
+        weight, group = model[0].weight, optimizer.param_groups[0]
+
+        @graphed(optimizer)
+        def train(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            weight.grad = weight.grad.T.contiguous().T
+            optimizer.step()
+
+        for step in range(8):
+            train(batch())
+            group["lr"] = group["lr"] / 2 if step == 4 else group["lr"].mul_(0.9)
+        yield optimizer
+
+    compare(scenario, 2, 4)

@@ -4,7 +4,7 @@ import pickle
 import random
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -130,10 +130,6 @@ def _host_state(optimizers: Sequence[FusedOptimizer]) -> dict[str, Any]:
     return found
 
 
-def _paused(overflows: Any) -> str:
-    return repr(sorted(overflows.paused or ()))
-
-
 class _Signature:
     """The calls that have one kind of arguments."""
 
@@ -214,11 +210,7 @@ class _Signature:
             others.append(("a parameter", tuple(parameters_of(optimizer.param_groups))))
             others += [("a step hook", hooks) for hooks in step_hooks(optimizer)]
             others += getattr(optimizer, "models", {}).items()
-        watch = Watch(self._function, others)
-        for optimizer in self._optimizers:
-            if overflows := getattr(optimizer, "_overflows", None):  # It hooks paused models.
-                watch.note("the set of paused models", partial(_paused, overflows))
-        return watch
+        return Watch(self._function, others)
 
     @staticmethod
     def _edit(label: str) -> str:

@@ -7,8 +7,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from itertools import compress
-from operator import is_
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -18,10 +16,11 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..stack.calls import PLAIN
-from ..stack.columns import is_dense, requires_grad
+from ..stack.columns import is_dense
 from ..stack.naming import plainly
 from ..stack.stamps import Addresses, Contents
 from ..stack.watch import HOOKS
+from ..torch_private import count_gradient_hooks
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "mmopt"}
 _Names = frozenset[str]
@@ -79,12 +78,23 @@ class Watch:
             plainly(self._visit, label, value, _names_in(code)[0] if code else frozenset())
         self._contents = Contents(live for _, live, _ in self._dicts.values())
         self._addresses = plainly(Addresses, filter(is_dense, self.tensors.values()))
-        self._trains = plainly(list, map(requires_grad, self.tensors.values()))
+        # A Stack's column knows when a member is frozen or hooked, and answers faster.
+        columns = {getattr(tensor, "_column", None) for tensor in self.tensors.values()}
+        self._columns = [each for each in columns if each and not each.needs_members]
+        members = {id(member) for column in self._columns for member in column.members}
+        self._asked = [tensor for key, tensor in self.tensors.items() if key not in members]
+        self._asked += [column.stacked for column in self._columns]
+        self._trains = self._who_trains()
+
+    def _who_trains(self) -> list[int]:
+        """0 for a frozen tensor. Otherwise it counts the hooks on the gradient too."""
+        found = (t.requires_grad and 1 + count_gradient_hooks(t) for t in self._asked)
+        return [column.needs_members for column in self._columns] + plainly(list, found)
 
     @property
     def trained(self) -> list[Tensor]:
         """The tensors that a backward pass may give a `.grad`."""
-        return [t for t in compress(self.tensors.values(), self._trains) if t.is_leaf]
+        return [t for t in self.tensors.values() if t.requires_grad and t.is_leaf]
 
     def change(self) -> str | None:
         """Names something that has changed."""
@@ -98,11 +108,11 @@ class Watch:
                         return f"{label}.{key}" if isinstance(key, str) else f"a hook of {label}"
         if not plainly(self._addresses.is_unchanged):
             return "the memory of a tensor"
-        if not plainly(all, map(is_, self._trains, map(requires_grad, self.tensors.values()))):
-            return "the requires_grad of a tensor"
+        if self._who_trains() != self._trains:
+            return "a tensor's requires_grad or hooks"
         return None
 
-    def note(self, label: str, read: Callable[[], Any]) -> Any:
+    def _note(self, label: str, read: Callable[[], Any]) -> Any:
         self._values.append((label, read, value := read()))
         return value
 
@@ -113,7 +123,7 @@ class Watch:
         if isinstance(value, Tensor):
             self.tensors[id(value)] = value
             if value.is_cpu and value.ndim == 0:  # A GPU's operators take it as a plain number.
-                self.note(label, lambda: repr(value.item()))
+                self._note(label, lambda: repr(value.item()))
         elif isinstance(value, FunctionType | MethodType):
             self._visit_function(label, value)
         elif isinstance(value, partial):
@@ -121,9 +131,9 @@ class Watch:
         elif isinstance(value, list | tuple | dict):
             self._visit_items(label, value, names)
         elif isinstance(value, np.random.Generator):
-            self.note(label, lambda: repr(value.bit_generator.state))
+            self._note(label, lambda: repr(value.bit_generator.state))
         elif isinstance(value, random.Random):
-            self.note(label, lambda: hash(value.getstate()))
+            self._note(label, lambda: hash(value.getstate()))
         elif isinstance(value, nn.Module):
             self._visit_module(label, value, names)
         elif isinstance(namespace := getattr(value, "__dict__", None), Mapping):
@@ -132,7 +142,7 @@ class Watch:
             own = {"last_epoch"} if isinstance(value, LRScheduler) else {"__wrapped__"}
             if "__path__" not in namespace:  # A package's names lead all over a library.
                 for name in _named_in(namespace, names | own):
-                    found = self.note(f"{label}.{name}", partial(namespace.get, name))
+                    found = self._note(f"{label}.{name}", partial(namespace.get, name))
                     self._visit(f"{label}.{name}", found, names)
                 self._visit_class(label, value, names | {"__call__"})
 
@@ -150,12 +160,12 @@ class Watch:
             return None
         self._followed.add(function)
         for name in variables & namespace.keys():
-            self._visit(name, self.note(name, partial(namespace.get, name)), names)
+            self._visit(name, self._note(name, partial(namespace.get, name)), names)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 if name != "__class__":
                     read = partial(getattr, cell, "cell_contents")
-                    self._visit(name, self.note(name, read), names)
+                    self._visit(name, self._note(name, read), names)
         return self._visit("a default", (function.__defaults__, function.__kwdefaults__), names)
 
     def _visit_class(self, label: str, owner: Any, names: _Names) -> None:
@@ -166,18 +176,20 @@ class Watch:
                 if isinstance(found, FunctionType):
                     self._visit_function(label, MethodType(found, owner))
                 elif isinstance(found, PLAIN):  # It is a default, which the object may yet set.
-                    self.note(f"{label}.{name}", partial(getattr, owner, name))
+                    self._note(f"{label}.{name}", partial(getattr, owner, name))
 
     def _visit_items(self, label: str, items: Any, names: _Names) -> None:
         is_dict = isinstance(items, dict)
         if "append()" in names and not is_dict and all(isinstance(item, PLAIN) for item in items):
             return  # It is a log of numbers, which has no bearing on the step.
         if not isinstance(items, tuple):
-            self.note(label, partial(len, items))
+            self._note(label, partial(len, items))
         for key, item in list(items.items() if is_dict else enumerate(items)):
             where = f"{label}[{key!r}]" if isinstance(key, PLAIN) else label
             if not isinstance(items, tuple):
-                self.note(where, partial(items.get, key) if is_dict else partial(_item, items, key))
+                self._note(
+                    where, partial(items.get, key) if is_dict else partial(_item, items, key)
+                )
             self._visit(where, item, names)
 
     def _visit_module(self, label: str, module: nn.Module, names: _Names) -> None:
