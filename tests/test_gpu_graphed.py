@@ -132,6 +132,15 @@ def test_each_call_is_one_step_at_the_schedulers_rate(target, compare, name):
     compare(scenario, 1, 5)
 
 
+def test_spikes_are_clipped_and_state_is_offloaded(target, compare):
+    def scenario(graphed):
+        model, optimizer = drop_in(target, clip_spikes=2.0, offload_state=True)
+        train = graphed(optimizer)(step_of(model, optimizer))
+        yield [train(batch() * scale) for scale in (1, 1, 1, 100, 1)], optimizer
+
+    compare(scenario, 1, 3)
+
+
 def test_every_number_of_a_group_may_change(target, compare):
     if target.backend == "torch":
         pytest.skip("follows only the rate")
@@ -517,6 +526,9 @@ def test_steps_that_the_host_decides_are_refused(target):
     with pytest.raises(RuntimeError, match="shampoo reads values on the host"):
         for train in [mmopt.graphed(optimizer)(step_of(model, optimizer))] * 3:
             train(batch())
+    model, optimizer = drop_in(target, step_in_backward=True)
+    with pytest.raises(RuntimeError, match="with step_in_backward"):
+        mmopt.graphed(optimizer)(step_of(model, optimizer))(batch())
     stack, optimizer = population(target)
     for train in [mmopt.graphed(optimizer)(step_of(stack, optimizer))] * 3:
         train(batch())

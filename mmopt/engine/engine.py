@@ -48,6 +48,10 @@ def intercepting(run: Callable[..., None]) -> Iterator[None]:
         _interceptor.reset(token)
 
 
+def is_intercepting() -> bool:
+    return _interceptor.get() is not None
+
+
 class PreparedStep(NamedTuple):
     """A step that has been checked and planned, and of which nothing has run."""
 
@@ -161,7 +165,7 @@ class Engine:
                 raise RuntimeError(
                     f"this step cannot be captured in a CUDA graph: {launches.waits}"
                 )
-            if _interceptor.get() is None:
+            if not is_intercepting():
                 self._captured |= {id(x): x for x in (plan, launches, *found.state_tensors)}
         return PreparedStep(launches, inputs, found, write_back)
 

@@ -86,7 +86,7 @@ def _gpu_of(optimizers: Sequence[FusedOptimizer]) -> torch.device | None:
 
 
 def _refuse_host_decisions(optimizer: Any) -> None:
-    if getattr(optimizer, "_in_backward", None) is not None:
+    if getattr(optimizer, "step_in_backward", False):
         cause = "step_in_backward"
     elif optimizer._is_population and optimizer.process_group is not None:
         cause = "a process_group"

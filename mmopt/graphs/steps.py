@@ -1,7 +1,7 @@
 """An optimizer's step inside a graph: its launches are captured, and its arguments are not."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,10 +15,9 @@ from ..stack.stamps import stamp_addresses, stamp_contents
 from ..torch_private import note_step
 
 
-@contextmanager
 def as_in_a_graph(
     optimizers: Sequence[FusedOptimizer], step: Callable[..., None]
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Hands each step to `step`, in the form in which the device makes all the decisions."""
     populations = [optimizer._engine for optimizer in optimizers if optimizer._is_population]
 
@@ -27,17 +26,7 @@ def as_in_a_graph(
             config = config._replace(update=-1)
         step(engine, inputs, config, commit)
 
-    # Without this flag a GradScaler waits for the GPU to learn whether it should step.
-    flag = "_step_supports_amp_scaling"
-    lacking = [vars(optimizer) for optimizer in optimizers if not hasattr(optimizer, flag)]
-    try:
-        for attributes in lacking:
-            attributes[flag] = True
-        with intercepting(intercept):
-            yield
-    finally:
-        for attributes in lacking:
-            attributes.pop(flag, None)
+    return intercepting(intercept)
 
 
 class CapturedStep:
@@ -127,4 +116,4 @@ class CapturedStep:
     def report(self) -> None:
         if self.optimizer is not None:
             note_step(self.optimizer)
-            self.engine.counters.report(self._config.paused)
+            self.engine.report(self._inputs, self._config)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..engine import Action, StepConfig, StepInputs
 from ..engine.config import Schedule
+from ..engine.engine import is_intercepting
 from ..plan.storage import MEMORY_DEFAULTS, STORAGE_DEFAULTS
 from ..rules import spikes
 from ..rules.definition import Rule
@@ -139,7 +140,9 @@ class RuleOptimizer(FusedOptimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """Lightning refuses to clip for an optimizer with this flag, so it is set only where torch
         would set it, or where the step has to see a GradScaler. Lightning clips in the closure."""
-        return not self._shared.runs_closure if self._in_backward else self._unscales
+        if self._in_backward:
+            return not self._shared.runs_closure
+        return self._unscales or is_intercepting()  # Under `graphed` a scaler must not wait.
 
     @property
     def step_in_backward(self) -> bool:
