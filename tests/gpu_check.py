@@ -72,8 +72,9 @@ PARTS = {
     "memcheck": sanitized("memcheck", "cuda,triton"),
     "racecheck": sanitized("racecheck", "cuda"),
     "table": Part(150, [sys.executable, "bench/gpu_table.py"], is_timed=True),
+    "graphed": timed(60, "bench", "test_graphed.py"),
     "more-adamw": timed(400, "bench", "test_adamw.py"),
-    "other-benchmarks": timed(400, "bench", "not test_adamw.py"),
+    "other-benchmarks": timed(400, "bench", "not test_adamw.py and not test_graphed.py"),
 }
 BY_DEFAULT = ["build", *list(PARTS)[:-2]]
 
@@ -117,7 +118,7 @@ class Check:
     def compile(self, name, folder):
         places = [f"--build-lib={folder / name}", f"--build-temp={folder / name}/temp"]
         compilers = {"CUDACXX": "absent"} if name == "build-cpu" else {}
-        return self.run(name, 190, [sys.executable, "setup.py", "build_ext", *places], **compilers)
+        return self.run(name, 140, [sys.executable, "setup.py", "build_ext", *places], **compilers)
 
     def install(self, wants_cuda):
         """Native modules are kept by the hash of their sources. The Python is installed afresh.

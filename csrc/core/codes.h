@@ -28,6 +28,8 @@ MMOPT_INLINE Floats from_signed_code(const Raw& raw, Words unit, int dropped) {
   const Words bits = shift_and_add(signed_low8(raw), dropped, words(0));
   return as_floats(bits & (0x80000000 | 0x7F << dropped)) * splat(0x1p127f) * as_floats(unit);
 }
+
+MMOPT_INLINE Words zero_with(Words size, Words x) { return zero_unless(size != words(0), x); }
 #else
 constexpr int kCodePlace = 0;
 
@@ -88,8 +90,7 @@ struct PositiveCodes {
     const uint32_t base = range & ~0xFFFFu, first = base + (1 << shift);
     const uint32_t floor = int32_t(first) < int32_t(kLeastNormalBits) ? kLeastNormalBits : first;
     const Words size = size_of(x);
-    const Words code =
-        zero_unless(size != words(0), to_code(larger(size, words(floor)), base, shift, noise));
+    const Words code = zero_with(size, to_code(larger(size, words(floor)), base, shift, noise));
     if (!MMOPT_UNLIKELY(range & Codes::kSpecial)) return code;
     const Mask infinite = size == words(kInfinityBits);
     return select(size < words(kInfinityBits), code,
@@ -99,7 +100,7 @@ struct PositiveCodes {
   static MMOPT_INLINE Floats decode(const Raw& raw, uint32_t range) {
     const Words code = low8(raw);
     const Words bits = shift_and_add(code, range & Codes::kShift, words(range & ~0xFFFFu));
-    const Floats x = as_floats(zero_unless(code != words(0), bits));
+    const Floats x = as_floats(zero_with(code, bits));
     if (!MMOPT_UNLIKELY(range & Codes::kSpecial)) return x;
     const Floats finite = select(code == words(Codes::kNan), not_a_number(), x);
     return select(code == words(Codes::kInfinity), as_floats(words(kInfinityBits)), finite);

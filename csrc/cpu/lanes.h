@@ -46,6 +46,15 @@ MMOPT_INLINE Words zero_unless(Mask mask, Words x) {
   return kLanes == 16 ? select(mask, x, Words{}) : x & (Words)mask;
 }
 
+// 0 where `size` is 0, and otherwise `x`, unless the size's top bit is set.
+MMOPT_INLINE Words zero_with(Words size, Words x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Words)_mm256_sign_epi32((__m256i)x, (__m256i)size);
+#else
+  return zero_unless(size != 0, x);
+#endif
+}
+
 MMOPT_INLINE Floats zero_unless(Mask mask, Floats x) { return (Floats)zero_unless(mask, (Words)x); }
 MMOPT_INLINE Floats magnitude(Floats x) { return as_floats(as_words(x) & 0x7FFFFFFF); }
 MMOPT_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }

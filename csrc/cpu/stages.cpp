@@ -11,14 +11,19 @@
 namespace mmopt::MMOPT_TARGET {
 namespace {
 
-// Few x86 CPUs lack AVX2, so for those only the kernel that can do anything is built.
+// Few x86 CPUs lack AVX2, so there an untuned rule has only the kernel that can do anything.
 template <bool kTuned, class Body>
 void with_built_variant(int64_t variant, const Body& body) {
 #if defined(MMOPT_X86) && !defined(__AVX2__)
-  with_variant_among<>(variant, body);
+  constexpr bool kIsRare = !kTuned;
 #else
-  with_variant<kTuned>(variant, body);
+  constexpr bool kIsRare = false;
 #endif
+  if constexpr (kIsRare) {
+    with_variant_among<>(variant, body);
+  } else {
+    with_variant<kTuned>(variant, body);
+  }
 }
 
 void sumsq(const Launch& launch, Queue threads) {
