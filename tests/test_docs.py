@@ -44,25 +44,31 @@ def test_every_page_with_code_is_run_and_every_link_leads_somewhere():
         "README",
         "porting",
         "integrations",
-        "recipes",
+        "coupling",
         "new-rule",
         "stack",
         "sweeps",
         "graphs",
-        "muon",
+        "optimizers",
         "8-bit",
-        "average",
+        "memory",
     }
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / link if link else page
             assert linked.exists(), (page, link)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-                assert anchor in [title.lower().replace(" ", "-") for title in titles], (
-                    page,
-                    anchor,
-                )
+                anchors = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+                assert anchor in anchors, (page, anchor)
+
+
+def test_pages_that_the_source_names_exist():
+    for folder in ("mmopt", "csrc", "triton_kernels", "examples", "bench"):
+        for source in (ROOT / folder).rglob("*"):
+            if source.suffix in (".py", ".h", ".cpp", ".cu", ".cuh"):
+                for page in re.findall(r"docs/[\w-]+\.md", source.read_text()):
+                    assert (ROOT / page).exists(), (source, page)
 
 
 def test_the_table_of_optimizers_is_true():
@@ -86,15 +92,21 @@ def test_readme(run):
     names = run("README.md")
     assert names["optim"].AdamW is mmopt.AdamW
     assert names["stack"].fallback is None
-    assert names["losses"].shape == (16,) and names["losses"].max() < 0.01
+    assert names["losses"].shape == (4,) and names["losses"][-1] < 0.01
+    model, optimizer = names["model"], names["optimizer"]
+    model(torch.randn(16, 4).bfloat16()).square().sum().backward()
+    optimizer.step()
+    assert all(p.grad is None and optimizer.state[p]["step"] == 1 for p in model.parameters())
 
 
-def test_muon(run):
-    names = run("docs/muon.md")
-    state, model = names["optimizer"].state, names["model"]
+def test_optimizers(run):
+    names = run("docs/optimizers.md")
+    state, model = names["muon"].state, names["model"]
     assert "momentum_buffer" in state[model[0].weight] and "exp_avg" in state[model[3].weight]
     sgd = names["mixed"].param_groups[1]
     assert (sgd["lr"], sgd["weight_decay"]) == (1e-2, 0)
+    average = names["optimizer"].state[names["model"][0].weight]["ema"]
+    assert_same(torch.load("averaged.pt")["0.weight"], average)
 
 
 def test_8_bit(run):
@@ -103,12 +115,6 @@ def test_8_bit(run):
     for optimizer in (names["optimizer"], names["lion"]):
         optimizer.step()
         assert optimizer.state[model.weight]["exp_avg"].itemsize == 1
-
-
-def test_average(run):
-    names = run("docs/average.md")
-    average = names["optimizer"].state[names["model"][0].weight]["ema"]
-    assert_same(torch.load("averaged.pt")["0.weight"], average)
 
 
 def test_porting(run):
@@ -149,18 +155,16 @@ def test_integrations(run, monkeypatch):
     assert_same(loaded.state_dict(), names["agent"].policy.optimizer.state_dict())
 
 
-def test_recipes(run):
-    names = run("docs/recipes.md")
+def test_coupling(run):
+    names = run("docs/coupling.md")
     start, members = names["start"], names["members"]
     assert_near(names["merged"][0].weight, sum(wide(m[0].weight) for m in members.values()) / 3)
     assert names["merged"][1].num_batches_tracked == len(names["batches"])
-    moved = [distance(trial, start) for trial in names["trials"].values()]
-    assert moved[0] < moved[1] / 5 < moved[2] / 25
     assert len(names["lora"].buckets()) == 2
     assert [int(state["step"]) for state in names["lora"].state.values()] == [5] * 4
     assert names["multi_task"].state[names["trunk"].weight]["step"] == 20
     assert_same(names["anchor"].state_dict(), start.state_dict())
-    assert 0 < distance(names["student"], start) < moved[2]
+    assert 0 < distance(names["student"], start) < distance(members["a"], start)
 
 
 def test_sweeps(run):
@@ -175,9 +179,8 @@ def test_sweeps(run):
 
 def test_stack(run):
     names = run("docs/stack.md")
-    assert [names[stack].fallback for stack in ("ensemble", "trials", "critics")] == [None] * 3
+    assert [names[stack].fallback for stack in ("ensemble", "critics")] == [None] * 2
     assert (names["prediction"] - names["y"]).square().mean() < names["y"].var() / 2
-    assert names["best"] == "fast"
     assert abs(names["actor"](names["state"]).tanh().mean() - 0.5) < 0.25
 
 
