@@ -21,7 +21,13 @@ $(VENV)/ready: $(NATIVE)
 	$(PYTHON) -m pip install --editable '.[dev]' $(PINS)
 	touch $@
 
-demo: $(READY)
+$(VENV)/ready-for-demo: $(NATIVE)
+	test -d $(VENV) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --editable '.[plot]'
+	touch $@
+
+# The demo needs none of the test tools, but uses an environment that already has them.
+demo: $(or $(wildcard $(READY)),$(READY:%=%-for-demo))
 	$(PYTHON) -m mmopt demo
 
 test: lint test-python test-standin test-checked

@@ -21,7 +21,7 @@ from .optim.single import RuleOptimizer as RuleOptimizer
 from .population.optimizer import MultiModelOptimizer as MultiModelOptimizer
 from .population.scheduler import MultiModelScheduler as MultiModelScheduler
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from .graphs.function import graphed as graphed

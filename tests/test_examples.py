@@ -65,6 +65,17 @@ def test_doctor(example, capsys):
     assert re.search(r"^cuda .*(step ok|cannot run: \w+)", output, re.MULTILINE)
 
 
+def test_bench(example, capsys):
+    example("mmopt", "bench", "--seconds", 0.01)
+    assert len(re.findall(r"\d\.\d\dx$", capsys.readouterr().out, re.MULTILINE)) == 4
+
+
+def test_bench_refuses_to_time_other_work(example, monkeypatch):
+    monkeypatch.setattr("mmopt.AdamW.step", lambda self: None)
+    with pytest.raises(SystemExit, match="differs from torch's by 100"):
+        example("mmopt", "bench")
+
+
 def test_demo(example, capsys, tmp_path):
     example("mmopt", "demo", "--updates", 7, "--models", 2, "--plot", tmp_path / "curves.png")
     output = capsys.readouterr().out

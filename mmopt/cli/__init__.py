@@ -1,1 +1,1 @@
-"""`python -m mmopt doctor` and `python -m mmopt demo`."""
+"""The commands of `python -m mmopt`: doctor, bench and demo."""
