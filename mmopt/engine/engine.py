@@ -4,7 +4,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -35,21 +34,29 @@ _NEEDS = {
 # Looking up an enum's member takes as long as the guard spends on a tensor.
 _SYNC, _SLOW, _WRITES_GRAD = map(int, (Need.SYNC, Need.SLOW, Need.WRITES_GRAD))
 _UPDATE, _CLIP = Action.UPDATE, Action.CLIP
-_interceptor: ContextVar[Callable[..., None] | None] = ContextVar("interceptor", default=None)
+
+
+class _Interceptor(threading.local):
+    """Not a ContextVar, whose value autograd's threads would keep alive after a backward pass."""
+
+    run: Callable[..., None] | None = None
+
+
+_interceptor = _Interceptor()
 
 
 @contextmanager
 def intercepting(run: Callable[..., None]) -> Iterator[None]:
     """In this block `run` stands in for `Engine.run`, and has to keep alive what it captures."""
-    token = _interceptor.set(run)
+    outer, _interceptor.run = _interceptor.run, run
     try:
         yield
     finally:
-        _interceptor.reset(token)
+        _interceptor.run = outer
 
 
 def is_intercepting() -> bool:
-    return _interceptor.get() is not None
+    return _interceptor.run is not None
 
 
 class PreparedStep(NamedTuple):
@@ -106,7 +113,7 @@ class Engine:
 
     def step(self, inputs: StepInputs, config: StepConfig, commit: Commit = ()) -> None:
         """A call that raises has changed nothing. `commit` runs along with the launches."""
-        (_interceptor.get() or Engine.run)(self, inputs, config, commit)
+        (_interceptor.run or Engine.run)(self, inputs, config, commit)
 
     def run(self, inputs: StepInputs, config: StepConfig, commit: Commit) -> None:
         with self.lock:
