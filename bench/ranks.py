@@ -1,5 +1,6 @@
 """Run under torchrun by test_two_ranks.py. Rank 0 prints a line of JSON for each result."""
 
+import copy
 import json
 import os
 import resource
@@ -13,8 +14,10 @@ from tensors import DEVICE
 from timing import assert_backend
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import mmopt
+from mmopt.cli import tiny_gpt
 from mmopt.cli.stopwatch import seconds
 
 
@@ -72,6 +75,21 @@ def sharing_update(name, width, layers):
     assert len(ours.buckets()) == 2 * layers
     assert_backend(ours)
     say({"times": times, "targets": (0.83, 0.83), "suffix": f"[sharing, {name}]"})
+
+
+def divided_muon():
+    """Both get the same gradients on every rank, as DDP leaves them."""
+    torch.manual_seed(0)
+    start = tiny_gpt.TinyGPT(768, 4, 12).to(DEVICE)
+    models = [start, copy.deepcopy(start)]
+    divided = ZeroRedundancyOptimizer(mmopt.muon_groups(models[0]), mmopt.Muon, clip_grad_norm=1.0)
+    whole = mmopt.Muon(mmopt.muon_groups(models[1]), clip_grad_norm=1.0)
+    pairs = list(zip(*(model.parameters() for model in models), strict=True))
+    for a, b in pairs:
+        a.grad = b.grad = torch.randn_like(a)
+    times = together({"mmopt": divided.step, "Muon on every rank": whole.step}, lambda: None, 5)
+    torch.testing.assert_close(*zip(*pairs, strict=True), rtol=0, atol=2e-4)
+    say({"times": times, "targets": (1.6, 1.6), "suffix": "[Muon under ZeRO, width 768]"})
 
 
 def peak_bytes():
@@ -146,6 +164,7 @@ sharing_update("25M", 1024, 24)
 sharing_update("2M in 240 tensors", 128, 120)
 fsdp_step("large shards", 2048, 24, 1.35)
 fsdp_step("300 small shards", 32, 150, 5)
+divided_muon()
 dist.barrier()
 dist.destroy_process_group()
 os._exit(0)  # DTensor's caches keep gloo's threads running, and they can abort Python's shutdown

@@ -64,7 +64,7 @@ def new_optimizer(kind, fields):
     ("work", "rounds", "target"),
     [
         pytest.param(*case, id=case[0].__name__)
-        for case in [(moving_data, 101, 1), (first_gradients, 999, 0.5), (new_optimizer, 101, 0.7)]
+        for case in [(moving_data, 101, 1), (first_gradients, 999, 1), (new_optimizer, 101, 1)]
     ],
 )
 def test_changing(record, work, rounds, target):

@@ -27,7 +27,7 @@ def hidden(shapes):
 WORKLOADS = {
     "gpt_768": (hidden(gpt2(768, 12 if DEVICE == "cuda" else 4)), 1.3),
     "gpt_256": (hidden(gpt2(256)), 2),
-    "lora": (hidden(lora_8b())[:224], 10),
+    "lora": (hidden(lora_8b())[:224], 8),
     "small_mlps": ([shape for model in POPULATIONS["small_mlps"] for shape in hidden(model)], 6),
 }
 

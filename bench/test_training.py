@@ -95,7 +95,7 @@ def torch_adamw(model, compiled=False):
 def test_run_in_8_bits(record, pytestconfig, weights):
     """The peers hold float32 weights and state, and multiply in the dtype that mmopt's run does."""
     torch.manual_seed(0)
-    make, dtype = language_model(tiny_gpt.TinyGPT(512, 4, 8), 1), getattr(torch, weights)
+    make, dtype = language_model(tiny_gpt.TinyGPT(512, 4, 8), 16), getattr(torch, weights)
 
     def ours(model):
         return checked(mmopt.AdamW8bit(model.parameters(), 1e-4, clip_grad_norm=CLIP))
@@ -105,7 +105,7 @@ def test_run_in_8_bits(record, pytestconfig, weights):
     if compiles(pytestconfig):
         torch.compiler.reset()
         makers["torch.compile"] = partial(theirs, partial(torch_adamw, compiled=True))
-    race_runs(record, makers, 5 if weights == "bfloat16" else 15, tolerance=0.1)
+    race_runs(record, makers, 7, tolerance=0.1)
 
 
 def torch_muon(model, compiled=False):

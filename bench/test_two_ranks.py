@@ -28,7 +28,7 @@ def test_two_ranks(note, record):
         [*torchrun, Path(__file__).with_name("ranks.py")], env=environment, text=True
     )
     results = list(map(json.loads, re.findall(r"^result: (.*)", output, re.M)))
-    assert len(results) == 9
+    assert len(results) == 10
     for result in results:
         if isinstance(result, str):
             note(result)

@@ -74,8 +74,8 @@ def host_seconds(optimizer):
     if DEVICE == "cuda":
         return median(_until_return(optimizer.step) for _ in range(25))
     with ExitStack() as patches:
-        for program in plan_of(optimizer).programs.values():
-            patches.enter_context(mock.patch.multiple(program, launches=[], spaces=[]))
+        for launches in plan_of(optimizer).cache.values():
+            patches.enter_context(mock.patch.multiple(launches, _launches=[], _spaces=[]))
         return median(seconds(optimizer.step) for _ in range(25))
 
 

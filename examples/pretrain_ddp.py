@@ -1,7 +1,8 @@
 """Pre-trains a small GPT with DDP and RAdam or Muon, and logs to TensorBoard.
 
 torchrun --nproc-per-node 2 examples/pretrain_ddp.py
-torchrun --nproc-per-node 2 examples/pretrain_ddp.py --muon --state-dtype int8 --ema-decay 0.98
+torchrun --nproc-per-node 2 examples/pretrain_ddp.py --muon --ema-decay 0.98
+torchrun --nproc-per-node 2 examples/pretrain_ddp.py --muon --zero
 """
 
 import argparse
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from ranks import run_on_ranks
 from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.tensorboard import SummaryWriter
 
@@ -20,12 +22,17 @@ import mmopt
 from mmopt.cli import tiny_gpt
 
 
-def make_optimizer(model: nn.Module, args: argparse.Namespace) -> mmopt.RuleOptimizer:
+def make_optimizer(model: nn.Module, args: argparse.Namespace) -> Any:
     options: dict[str, Any] = {"lr": 1e-2, "weight_decay": 0.1, "clip_grad_norm": 1.0}
     options |= {"state_dtype": args.state_dtype, "ema_decay": args.ema_decay}
+    kind: Any = mmopt.RAdam
     if args.muon:
-        return mmopt.Muon(mmopt.muon_groups(model, split={"*.attend.weight": 3}), **options)
-    return mmopt.RAdam(model.parameters(), decoupled_weight_decay=True, **options)
+        kind, groups = mmopt.Muon, mmopt.muon_groups(model, split={"*.attend.weight": 3})
+    else:
+        groups = [{"params": list(model.parameters()), "decoupled_weight_decay": True}]
+    if args.zero:
+        return ZeroRedundancyOptimizer(groups, optimizer_class=kind, **options)
+    return kind(groups, **options)
 
 
 def train(args: argparse.Namespace, device: str, shard: Tensor, dev: Tensor) -> None:
@@ -47,7 +54,7 @@ def train(args: argparse.Namespace, device: str, shard: Tensor, dev: Tensor) -> 
             for name, value in {
                 "loss": loss,
                 "held_out": held_out,
-                "grad_norm": optimizer.grad_norm,
+                "grad_norm": (optimizer.optim if args.zero else optimizer).grad_norm,
             }.items():
                 writer.add_scalar(name, value, update)
             print(f"update {update}: held-out loss {held_out:.3f}", flush=True)
@@ -61,7 +68,9 @@ def main() -> None:
     parser.add_argument("--logdir", default="runs/pretrain")
     parser.add_argument("--muon", action="store_true", help="for the hidden matrices")
     parser.add_argument("--state-dtype", choices=["float32", "bfloat16", "int8"])
-    parser.add_argument("--ema-decay", type=float, help="evaluates the weights' moving average")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--zero", action="store_true", help="divides state and work over the ranks")
+    either.add_argument("--ema-decay", type=float, help="evaluates the weights' moving average")
     run_on_ranks(partial(train, parser.parse_args()))
 
 

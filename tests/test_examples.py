@@ -57,6 +57,12 @@ def folders(tmp_path):
     return tmp_path
 
 
+def test_fine_tuning_in_small_memory(example, folders, capsys):
+    example("finetune_small_memory", "--model", folders / "gpt2", "--updates", 10, "--lr", 0.01)
+    before, after = map(float, re.findall(r"loss \w+: (\S+)", capsys.readouterr().out))
+    assert after < 0.9 * before
+
+
 def test_doctor(example, capsys):
     example("mmopt", "doctor")
     output = capsys.readouterr().out
@@ -260,7 +266,11 @@ def test_data_from_the_hub(sst2, monkeypatch):
 
 @pytest.mark.parametrize(
     "command",
-    ["pretrain_ddp", "pretrain_ddp --muon --state-dtype int8 --ema-decay 0.5", "model_per_rank"],
+    [
+        "pretrain_ddp --state-dtype int8 --ema-decay 0.5",
+        "pretrain_ddp --muon --zero",
+        "model_per_rank",
+    ],
 )
 def test_torchrun(command, tmp_path):
     name, *options = command.split()
