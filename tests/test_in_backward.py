@@ -58,7 +58,7 @@ def twins(make, model=None):
     """Each is a model and its optimizer. The second takes ordinary steps."""
     model = model or Net()
     other = copy.deepcopy(model)
-    return (model, make(model, step_in_backward=True)), (other, make(other, clip_spikes=2.0))
+    return (model, make(model, step_in_backward=True)), (other, make(other, clip_spikes=1.25))
 
 
 def adamw(model, **options):
@@ -125,10 +125,10 @@ def test_recomputation_unfreezing_new_groups_and_gradients_set_by_hand():
 @pytest.mark.parametrize(("saves", "loads"), itertools.product([False, True], repeat=2))
 def test_checkpoints_load_with_it_on_or_off(saves, loads):
     model = Net()
-    train(whole := copy.deepcopy(model), steady := adamw(whole, clip_spikes=2.0))
-    train(model, optimizer := adamw(model, clip_spikes=2.0, step_in_backward=saves), range(3))
+    train(whole := copy.deepcopy(model), steady := adamw(whole, clip_spikes=1.25))
+    train(model, optimizer := adamw(model, clip_spikes=1.25, step_in_backward=saves), range(3))
     saved, model = through_disk(optimizer.state_dict()), copy.deepcopy(model)
-    (optimizer := adamw(model, clip_spikes=2.0, step_in_backward=loads)).load_state_dict(saved)
+    (optimizer := adamw(model, clip_spikes=1.25, step_in_backward=loads)).load_state_dict(saved)
     train(model, optimizer, range(3, 6))
     assert_alike((model, optimizer), (whole, steady))
 
@@ -259,7 +259,7 @@ def test_the_trainer_with_peft_and_a_resume(tmp_path):
         ).train(resume)
         return model.state_dict()
 
-    expected = trained("ordinary", max_grad_norm=0, clip_spikes=2.0)
+    expected = trained("ordinary", max_grad_norm=0, clip_spikes=1.25)
     assert_same(trained("first", step_in_backward=True), expected)
     resume = str(tmp_path / "first/checkpoint-2")
     assert_same(trained("second", resume, step_in_backward=True), expected)

@@ -32,7 +32,7 @@ class RuleOptimizer(FusedOptimizer):
     backend: "auto", "cuda", "triton", "cpu" or "torch".
     stochastic_rounding, master_weights, state_dtype: how weights and state are kept.
     ema_decay: keeps a moving average of the weights, for `ema_weights()`.
-    clip_spikes: clips each tensor's gradient to this many times its usual norm. "auto" means 2
+    clip_spikes: clips each tensor's gradient to this many times its usual norm. "auto" means 1.25
         with `step_in_backward`, and otherwise None.
     step_in_backward: updates tensors during the backward pass, and frees their gradients.
     offload_state: keeps the state of GPU parameters in pinned host memory.

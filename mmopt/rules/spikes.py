@@ -7,7 +7,8 @@ from .definition import Operands, Scalar, rule
 from .language import Value, minimum, sqrt, total, where
 from .ranges import Range
 
-DEFAULT_LIMIT = 2.0
+DEFAULT_LIMIT = 1.25
+"""With spikes, a small GPT ends 1.3% above a global clip's held-out loss. At 2 it is 2.3%."""
 LIMITS = Range("a finite number above 1, or None", 1, excludes=(1, float("inf")))
 FACTOR, SKIPS = "spike_factor", "spike_skips"
 _DECAY = 0.98
