@@ -1,6 +1,7 @@
 """Runs every Python block in the docs, and checks what it leaves behind."""
 
 import copy
+import inspect
 import re
 
 import pytest
@@ -69,6 +70,19 @@ def test_pages_that_the_source_names_exist():
             if source.suffix in (".py", ".h", ".cpp", ".cu", ".cuh"):
                 for page in re.findall(r"docs/[\w-]+\.md", source.read_text()):
                     assert (ROOT / page).exists(), (source, page)
+
+
+def test_the_reference_names_every_keyword_and_method():
+    names = {*inspect.signature(mmopt.MultiModelOptimizer).parameters} - {"rule_options"}
+    names |= mmopt.AdamW.signature.parameters.keys()
+    names -= inspect.signature(torch.optim.AdamW).parameters.keys()
+    for kind in (mmopt.AdamW, mmopt.MultiModelOptimizer):
+        for name, member in inspect.getmembers(kind):
+            is_own = not name.startswith("_") and not hasattr(torch.optim.Optimizer, name)
+            if is_own and (inspect.isfunction(member) or isinstance(member, property)):
+                names.add(name)
+    documented = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    assert names - documented == {"rule_of"}  # Only mmopt's own packages call it.
 
 
 def test_the_table_of_optimizers_is_true():
