@@ -131,6 +131,13 @@ def test_8_bit(run):
         assert optimizer.state[model.weight]["exp_avg"].itemsize == 1
 
 
+def test_memory(run):
+    names = run("docs/memory.md")
+    model, optimizer = names["model"], names["optimizer"]
+    assert optimizer.step_in_backward and optimizer.state[model[0].weight]["step"] == 5
+    assert model[0].weight.dtype == torch.bfloat16
+
+
 def test_porting(run):
     names = run("docs/porting.md")
     assert names["stock"].state[names["model"][0].weight]["step"] == 5
