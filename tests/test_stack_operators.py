@@ -58,8 +58,8 @@ def function_of(name, info):
     if "." in info.name:
         return getattr(functional if "functional" in info.name else torch.linalg, name)
     homes = (operator, torch) if name in SYNONYMS and name != "concat" else (torch,)
-    found = [getattr(home, name, None) for home in (*homes, torch.Tensor)]
-    return next(function for function in found if callable(function))
+    functions = filter(callable, (getattr(home, name, None) for home in homes))
+    return next(functions, lambda tensor, *args, **kwargs: getattr(tensor, name)(*args, **kwargs))
 
 
 class Applies(nn.Module):
