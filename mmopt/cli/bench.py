@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from statistics import median
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +13,12 @@ import mmopt
 from .stopwatch import seconds
 
 LR, CLIP = 1e-3, 1.0
+EXACT, NOISY = 0.01, 0.1  # How far updates may differ. 8-bit moments are rounded at random.
 # Each side of a case is a step and the weights that it changes. mmopt's comes first.
 Side = tuple[Callable[[], object], Sequence[Tensor]]
 
 
-def _adamw(count: int, size: int, device: str, kind: Any = mmopt.AdamW) -> tuple[Side, Side]:
+def _adamw(count: int, size: int, device: str, kind: type = mmopt.AdamW) -> tuple[Side, Side]:
     ours = [nn.Parameter(torch.randn(size, device=device)) for _ in range(count)]
     theirs = copy.deepcopy(ours)
     for mine, other in zip(ours, theirs, strict=True):
@@ -33,11 +33,14 @@ def _adamw(count: int, size: int, device: str, kind: Any = mmopt.AdamW) -> tuple
     return (kind(ours, LR, clip_grad_norm=CLIP).step, ours), (step, theirs)
 
 
+def _mlp() -> nn.Module:
+    hidden = nn.Linear(12, 48), nn.ReLU(), nn.Linear(48, 48), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(48, 3))
+
+
 def _sweep(count: int, device: str) -> tuple[Side, Side]:
-    layers = ((nn.Linear(12, 48), nn.Tanh(), nn.Linear(48, 3)) for _ in range(count))
-    models = [nn.Sequential(*each).to(device) for each in layers]
-    shell, inputs = copy.deepcopy(models[0]), torch.randn(32, 12, device=device)
-    named = stack_module_state(list[nn.Module](models))[0]
+    shell, *models = (_mlp().to(device) for _ in range(1 + count))
+    named, inputs = stack_module_state(models)[0], torch.randn(32, 12, device=device)
     stock = torch.optim.AdamW(named.values(), LR, weight_decay=0, fused=True)
     forward = torch.vmap(lambda weights: functional_call(shell, weights, inputs))
     stack = mmopt.Stack(models)
@@ -51,20 +54,19 @@ def _sweep(count: int, device: str) -> tuple[Side, Side]:
     def vmapped() -> None:
         stock.zero_grad()
         forward(named).square().mean((1, 2)).sum().backward()
-        grads = [param.grad.view(count, -1) for param in named.values() if param.grad is not None]
-        norms = torch.stack([grad.norm(dim=1) for grad in grads]).norm(dim=0)
-        factors = (CLIP / (norms + 1e-6)).clamp(max=1)[:, None]
+        grads = [param.grad for param in named.values() if param.grad is not None]
+        norms = torch.stack([grad.flatten(1).norm(dim=1) for grad in grads]).norm(dim=0)
+        factors = (CLIP / (norms + 1e-6)).clamp(max=1)
         for grad in grads:
-            grad.mul_(factors)
+            grad.flatten(1).mul_(factors[:, None])
         stock.step()
 
     rows = [model.get_parameter(name) for name in named for model in models]
     return (stacked, rows), (vmapped, list(named.values()))
 
 
-def _change(side: Side) -> Tensor:
+def _change(step: Callable[[], object], weights: Sequence[Tensor]) -> Tensor:
     """What three steps do to the weights. They also warm the step up."""
-    step, weights = side
     start = torch.cat([weight.detach().flatten() for weight in weights])
     for _ in range(3):
         step()
@@ -72,13 +74,12 @@ def _change(side: Side) -> Tensor:
 
 
 def _race(name: str, sides: tuple[Side, Side], tolerance: float, duration: float) -> None:
-    ours, theirs = map(_change, sides)
+    ours, theirs = (_change(*side) for side in sides)
     error = ((ours - theirs).norm() / theirs.norm()).item()
     if not error < tolerance:
         raise SystemExit(f"{name}: mmopt's update differs from torch's by {error:.1%}")
-    rounds: list[list[float]] = []
-    while sum(map(sum, rounds)) < duration:  # The sides take turns, so both see any other load.
-        rounds.append([seconds(step) for step, _ in sides])
+    count = 1 + int(duration / sum(seconds(step) for step, _ in sides))
+    rounds = [[seconds(step) for step, _ in sides] for _ in range(count)]  # The sides take turns.
     mine, other = (1000 * median(times) for times in zip(*rounds, strict=True))
     print(f"{name:48}{mine:9.2f}{other:9.2f}{other / mine:7.2f}x", flush=True)
 
@@ -90,10 +91,9 @@ def main(duration: float) -> None:
     print(f"torch {torch.__version__} on {where}; backends {', '.join(mmopt.backends())}")
     print("torch runs clip_grad_norm_ and fused AdamW, or vmap for the MLPs, without compiling.")
     print(f"\n{'Median ms of a step':48}{'mmopt':>9}{'torch':>9}{'ratio':>8}")
-    count, size = 32, 2**22 if device == "cuda" else 2**19
-    large = f"{count * size / 1e6:.0f}M parameters"
-    _race("Clip + AdamW, 300 tensors of 1,024", _adamw(300, 1024, device), 0.01, duration)
-    _race(f"Clip + AdamW, {large}", _adamw(count, size, device), 0.01, duration)
-    # 8-bit moments are rounded at random, which puts noise in each update.
-    _race(f"Clip + AdamW8bit, {large}", _adamw(count, size, device, mmopt.AdamW8bit), 0.1, duration)
-    _race("Whole step of 50 MLPs 12-48-3, batch 32", _sweep(50, device), 0.01, duration)
+    size = 2**22 if device == "cuda" else 2**19
+    large = f"32 tensors of {size:,}"
+    _race("Clip + AdamW, 300 tensors of 1,024", _adamw(300, 1024, device), EXACT, duration)
+    _race(f"Clip + AdamW, {large}", _adamw(32, size, device), EXACT, duration)
+    _race(f"Clip + AdamW8bit, {large}", _adamw(32, size, device, mmopt.AdamW8bit), NOISY, duration)
+    _race("Whole step of 50 MLPs 12-48-48-3, batch 32", _sweep(50, device), EXACT, duration)
