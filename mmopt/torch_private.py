@@ -68,6 +68,11 @@ def step_hooks(optimizer: Any) -> list[Any]:
     return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
 
 
+def call_after_backward(call: Callable[[], None]) -> None:
+    """Without it, code between backward() and step() would race with updates on a side stream."""
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
 def note_step(optimizer: Any) -> None:
     """Without this a scheduler that is made after a capture warns that no step was taken."""
     optimizer._opt_called = True

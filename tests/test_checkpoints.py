@@ -581,3 +581,15 @@ def test_a_checkpoint_of_bitsandbytes_is_refused_by_name():
     saved["state"][0] = {"step": 3, "__bnb_optimizer_quant_state__": {"state1": torch.ones(3, 2)}}
     with pytest.raises(ValueError, match=r"bitsandbytes wrote it.*afresh"):
         optimizer.load_state_dict(saved)
+
+
+def test_entries_that_share_memory_are_each_loaded():
+    first, second = params = [torch.ones(3, requires_grad=True) for _ in range(2)]
+    optimizer = mmopt.AdamW(params)
+    for grad in (torch.ones(3), None):
+        first.grad, second.grad = torch.ones(3), grad
+        optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    optimizer.state[second]["step"] = optimizer.state[first]["step"]
+    optimizer.load_state_dict(saved)
+    assert [optimizer.state[param]["step"] for param in params] == [2, 1]

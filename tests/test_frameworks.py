@@ -421,6 +421,8 @@ def test_a_clip_is_refused_in_a_step_that_deepspeeds_zero_calls(monkeypatch):
         step_from_zero(drop_in(nn.Linear(1, 1), clip_grad_norm=1.0))
     with pytest.raises(RuntimeError, match="lamb needs each tensor whole"):
         step_from_zero(mmopt.Lamb(nn.Linear(1, 1).parameters()))
+    with pytest.raises(RuntimeError, match="clip_spikes needs each tensor whole"):
+        step_from_zero(drop_in(nn.Linear(1, 1), clip_spikes=2))
 
 
 @ours

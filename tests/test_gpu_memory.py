@@ -12,6 +12,7 @@ from test_in_backward import KINDS, Net, assert_alike, small_batches, train, twi
 from torch import nn
 
 import mmopt
+from mmopt.optim import in_backward
 from mmopt.plan import offload
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Synchronization debug mode")]
@@ -114,6 +115,66 @@ def test_updates_on_a_late_side_stream_have_the_ordinary_bits(target, kind):
                     torch.cuda._sleep(10**6)
             train(model, optimizer, [count])
     assert_same(*(model.state_dict() for model, _ in runs))
+
+
+def wide_layers(target, **options):
+    """Each layer fills a batch."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(80, 80, bias=False) for _ in range(3))).cuda()
+    options |= {"lr": 0.1, "clip_spikes": None, "backend": target.backend}
+    return model, mmopt.SGD(model.parameters(), **options)
+
+
+def test_the_weights_may_be_read_straight_after_backward(target):
+    model, optimizer = wide_layers(target, step_in_backward=True)
+    for _ in range(2):
+        for side in optimizer._in_backward._streams.values():
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(10**7)
+        model(torch.ones(80, device="cuda")).sum().backward()
+        seen = model[0].weight.detach().clone()
+        optimizer.step()
+    assert_same(seen, model[0].weight.detach())
+
+
+def test_gradients_from_several_streams_are_waited_for(target, monkeypatch):
+    monkeypatch.setattr(in_backward, "_LEAST_BATCH", 10000)
+    runs = wide_layers(target, step_in_backward=True), wide_layers(target)
+    x, streams = torch.ones(80, device="cuda"), [torch.cuda.Stream() for _ in range(3)]
+    for model, optimizer in runs:
+        model[2].weight.register_hook(lambda grad: (torch.cuda._sleep(10**7), grad * 2)[1])
+        for _ in range(2):
+            losses = []
+            torch.cuda.synchronize()
+            for layer, stream in zip(model, streams, strict=True):
+                with torch.cuda.stream(stream):
+                    losses.append(layer(x).square().sum())
+            torch.cuda.synchronize()
+            torch.autograd.backward(losses)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(*(model.state_dict() for model, _ in runs))
+
+
+def test_a_step_in_backward_refuses_capture(target):
+    model, optimizer = wide_layers(target, step_in_backward=True)
+    x = torch.ones(80, device="cuda")
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        model(x).sum().backward()
+        optimizer.step()
+    refused = pytest.raises(RuntimeError, match="cannot be captured")
+    with refused, torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+        model(x).sum().backward()
+
+
+def test_offloaded_state_that_was_read_in_place_is_not_copied(target):
+    step(optimizers := pair(target))
+    saved = optimizers[0].state_dict()
+    (moment := saved["state"][0]["exp_avg"]).fill_(3)
+    optimizers[0].load_state_dict(saved)
+    live = next(iter(optimizers[0].state.values()))["exp_avg"]
+    assert live.data_ptr() == moment.data_ptr()
+    assert (live == 3).all()
 
 
 def test_both_options_need_little_more_than_the_weights_and_never_wait(target):

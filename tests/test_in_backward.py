@@ -10,6 +10,7 @@ import torch
 from helpers import through_disk
 from reference import assert_same
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.utils.checkpoint import checkpoint
 
 import mmopt
@@ -122,7 +123,7 @@ def test_recomputation_unfreezing_new_groups_and_gradients_set_by_hand():
     assert_alike(*runs)
 
 
-@pytest.mark.parametrize(("saves", "loads"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("saves", "loads"), [*itertools.product([False, True], repeat=2)])
 def test_checkpoints_load_with_it_on_or_off(saves, loads):
     model = Net()
     train(whole := copy.deepcopy(model), steady := adamw(whole, clip_spikes=1.25))
@@ -179,7 +180,8 @@ MISUSES = {
     "before state_dict": lambda m, o: (m(0).backward(), o.state_dict()),
     "use clip_spikes": lambda m, o: (setattr(o, "clip_grad_norm", 1.0), m(0).backward()),
     "use_reentrant=False": lambda m, o: (setattr(m, "recompute", True), m(0).backward()),
-    "another hook": lambda m, o: (adamw(m, step_in_backward=True), m(0).backward()),
+    "before copying": lambda m, o: (m(0).backward(), copy.deepcopy(o)),
+    "only one optimizer": lambda m, o: (adamw(m, step_in_backward=True), m(0).backward()),
     "Lookahead": lambda m, o: mmopt.Lookahead(o),
     "is never known": lambda m, o: adamw(m, step_in_backward=True, clip_grad_norm=1.0),
     "one model": lambda m, o: mmopt.MultiModelOptimizer({"a": m}, step_in_backward=True),
@@ -193,6 +195,64 @@ MISUSES = {
 def test_what_cannot_be_right_raises(message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         MISUSES[message](*twins(adamw)[0])
+
+
+def test_a_rate_that_is_edited_in_place_too_late_raises():
+    optimizer = mmopt.AdamW((model := Net()).parameters(), torch.tensor(0.1), step_in_backward=True)
+    model(0).backward()
+    optimizer.param_groups[0]["lr"].fill_(0.2)
+    with pytest.raises(RuntimeError, match="groups changed"):
+        optimizer.step()
+
+
+def test_a_tensor_for_which_autograd_finds_no_gradient_is_left_alone():
+    runs = twins(adamw)
+    for model, optimizer in runs:
+        loss = model(0)
+        model.layers[4].requires_grad_(False)
+        loss.backward()
+        optimizer.step()
+    assert_alike(*runs)
+
+
+def test_the_average_of_a_tensor_that_is_frozen_by_turns_goes_on():
+    runs = twins(lambda model, **options: adamw(model, ema_decay=0.5, **options), nn.Linear(3, 3))
+    for (model, optimizer), trains in itertools.product(runs, (False, True, True, False)):
+        model.bias.requires_grad_(trains)
+        model(torch.ones(3)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_alike(*runs)
+
+
+def test_the_step_that_only_makes_state_is_not_averaged():
+    runs = twins(lambda model, **options: adamw(model, ema_decay=0.9, **options))
+    for model, optimizer in runs:
+        get_optimizer_state_dict(model, optimizer)
+        train(model, optimizer, range(2))
+    assert_alike(*runs)
+
+
+def test_experts_that_take_turns_need_no_new_plan(monkeypatch):
+    train(*(run := twins(adamw)[0]), range(3))
+    monkeypatch.setattr(run[1], "_structure", lambda: pytest.fail("it made a plan"))
+    train(*run, range(3))
+
+
+def test_replaced_parameters_are_let_go():
+    model = nn.Linear(3, 3)
+    optimizer, old = adamw(model, step_in_backward=True), weakref.ref(model.bias)
+    model.bias = optimizer.param_groups[0]["params"][1] = nn.Parameter(torch.ones(3))
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    assert old() is None
+
+
+def test_a_checkpoint_that_clips_in_the_other_way_leaves_the_clip():
+    early, clipped = adamw(Net(), step_in_backward=True), adamw(Net(), clip_grad_norm=1.0)
+    saved = early.state_dict(), clipped.state_dict()
+    early.load_state_dict(saved[1]), clipped.load_state_dict(saved[0])
+    assert (early.clip_grad_norm, clipped.clip_grad_norm) == (None, 1.0)
 
 
 def test_a_skipped_tensor_is_reported_at_step():

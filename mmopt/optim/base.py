@@ -429,7 +429,7 @@ class FusedOptimizer(Optimizer):
                     zip(old_groups, pairs, strict=True)
                 ):
                     self._stage_group(number, old, saved_group, old_state, writes)
-                if self._clip_entry() and CLIP_KEY in pairs[0][0]:
+                if self._clip_entry() and self._takes_clip_from(pairs[0][0]):
                     self.clip_grad_norm = pairs[0][0][CLIP_KEY]
             except BaseException:
                 self._refill(old_groups, old_state)
@@ -442,6 +442,13 @@ class FusedOptimizer(Optimizer):
             if any(AVERAGE in keys for keys in gained):
                 self._engine.forget_plan()  # It left out the frozen tensors that had no average.
             self._loaded()
+
+    def _takes_clip_from(self, saved: Group) -> bool:
+        """`clip_spikes` is never loaded. Nor is the clip, where that stands in for it."""
+        if CLIP_KEY not in saved or self.step_in_backward:
+            return False
+        had_only_spikes = saved[CLIP_KEY] is None and saved.get("clip_spikes") is not None
+        return not had_only_spikes or self.param_groups[0].get("clip_spikes") is not None
 
     def _staged_group(self, live: Group, saved: Group) -> dict[str, Any]:
         """A group's rule is never loaded. Nor does Adam's checkpoint turn AdamW into Adam."""

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,10 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import torch_private
 from ..engine import Action, Engine, Grads, StepConfig, StepInputs, Structure
+from ..engine.signals import deferred_signals
+from ..plan.storage import AVERAGE
+from ..plan.tensors import parameters_of
+from ..plan.workspace import is_capturing
 from ..rules.trace import trace
 from .base import FusedOptimizer
 
@@ -22,15 +27,11 @@ _LEAST_BATCH, _LARGEST_BATCH = 1 << 20, 1 << 26
 """Elements. A batch is a 64th of the model within these limits, plus the tensor that fills it."""
 _WITH_GRADIENTS = StepConfig(Action.UPDATE, visits_idle=False)
 _THE_REST = StepConfig(Action.UPDATE)
+_alive: "weakref.WeakSet[BackwardSteps]" = weakref.WeakSet()
 
 
 def refusal(problem: str, way_out: str) -> RuntimeError:
     return RuntimeError(f"with step_in_backward {problem}: {way_out}, or turn step_in_backward off")
-
-
-def _remove(handles: dict[Tensor, RemovableHandle]) -> None:
-    for handle in handles.values():
-        handle.remove()
 
 
 @torch_private.outside_dynamo
@@ -39,8 +40,18 @@ def _hook(owner: weakref.ref[Any], param: Tensor) -> None:
         optimizer._in_backward.take(optimizer, param)
 
 
+def _snapshot(value: Any) -> Any:
+    """It stays equal until an option is replaced, or edited in place."""
+    if isinstance(value, Tensor):
+        return id(value), torch_private.version_of(value)
+    return tuple(map(_snapshot, value)) if isinstance(value, tuple | list) else value
+
+
 def _options_of(optimizer: FusedOptimizer) -> list[dict[str, Any]]:
-    return [group | {"params": len(group["params"])} for group in optimizer.param_groups]
+    return [
+        {key: len(value) if key == "params" else _snapshot(value) for key, value in group.items()}
+        for group in optimizer.param_groups
+    ]
 
 
 class BackwardSteps:
@@ -52,6 +63,8 @@ class BackwardSteps:
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self._handles: dict[Tensor, RemovableHandle] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._producers: set[torch.cuda.Stream] = set()
+        """The streams that have made this step's gradients and tables."""
         self._params: list[Tensor] = []
         self._positions: dict[int, int] = {}
         self._batches: list[tuple[range, Engine]] = []
@@ -61,11 +74,17 @@ class BackwardSteps:
         """What the GPU's side streams may still be reading."""
         self.reset()
         self._check_possible(optimizer)
-        weakref.finalize(self, _remove, self._handles)
         self.hook_parameters(optimizer)
+        _alive.add(self)
+
+    def __del__(self) -> None:
+        for handle in self._handles.values():
+            handle.remove()
+        self.join()  # A backward pass that raised may have left updates under way.
 
     def reset(self) -> None:
-        self._join()
+        self.join()
+        self._producers.clear()
         self._inputs: StepInputs | None = None
         self._options: list[dict[str, Any]] = []
         """The groups as they were when this step's first gradient came."""
@@ -75,6 +94,7 @@ class BackwardSteps:
         self._waiting_size = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.refuse_if_under_way("copying the optimizer")
         return bool, (True,)  # A copy of the optimizer makes one of its own.
 
     def refuse_if_under_way(self, call: str) -> None:
@@ -93,15 +113,18 @@ class BackwardSteps:
 
     def hook_parameters(self, optimizer: FusedOptimizer) -> None:
         """A tensor that is unfrozen later is updated by `step()` once, and hooked then."""
-        owner = weakref.ref(optimizer)
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                if param.requires_grad and param not in self._handles and not is_lazy(param):
-                    hook = partial(_hook, owner)
-                    self._handles[param] = param.register_post_accumulate_grad_hook(hook)
+        owner, params = weakref.ref(optimizer), parameters_of(optimizer.param_groups)
+        for param in self._handles.keys() - set(params):
+            self._handles.pop(param).remove()
+        for param in params:
+            if param.requires_grad and param not in self._handles and not is_lazy(param):
+                hook = partial(_hook, owner)
+                self._handles[param] = param.register_post_accumulate_grad_hook(hook)
 
     def _begin(self, optimizer: FusedOptimizer) -> StepInputs:
         self._check_possible(optimizer)
+        if is_capturing():
+            raise refusal("a step cannot be captured in a CUDA graph", "run it eagerly")
         optimizer._refuse_inside_ema_weights("backward()")
         optimizer._before_update()
         owner = weakref.proxy(optimizer)  # A cycle would keep a dropped optimizer's hooks at work.
@@ -129,62 +152,81 @@ class BackwardSteps:
     def take(self, optimizer: FusedOptimizer, param: Tensor) -> None:
         """Called when the gradient of `param` is complete."""
         with optimizer._engine.lock:  # Autograd has a thread for each device.
+            if (grad := param.grad) is None:  # Autograd calls the hook when it has none, too.
+                if any(other._has_taken(param) for other in _alive if other is not self):
+                    problem = "a parameter can have only one optimizer"
+                    raise refusal(problem, "delete the earlier one and its scheduler")
+                return
             inputs = self._inputs or self._begin(optimizer)
             if (at := self._positions.get(id(param))) is None:
                 return  # It has left the groups.
             if at in self._arrived:
                 raise _second_gradient(inputs.label(at))
-            if (grad := param.grad) is None:
-                raise refusal(f"another hook took the gradient of {inputs.label(at)}", "remove it")
             param.grad, self._waiting[at] = None, grad
             self._arrived.add(at)
             self._waiting_size += grad.numel()
+            if grad.is_cuda:
+                self._producers.add(torch.cuda.current_stream(grad.device))
             if self._waiting_size >= self._limit:
                 self._apply(inputs)
+                if self._in_flight:  # Whatever follows backward() may use the weights.
+                    torch_private.call_after_backward(self.join)
+
+    def _has_taken(self, param: Tensor) -> bool:
+        return self._positions.get(id(param)) in self._arrived
 
     def _apply(self, inputs: StepInputs) -> None:
         """A GPU updates on a side stream, beside the rest of the backward pass."""
-        self._join()
+        self.join()
         for number in sorted({self._batch_of[at] for at in self._waiting}):
             positions, engine = self._batches[number]
             batch = _subset(inputs, positions, list(map(self._waiting.get, positions)))
             step = engine.prepare(batch, _WITH_GRADIENTS)
-            device, *others = step.launches.workspaces
-            if device.type != "cuda" or others:
-                engine.launch(step)
-            else:
-                side = self._streams.get(device) or torch.cuda.Stream(device)
-                self._streams[device] = side
-                side.wait_stream(torch.cuda.current_stream(device))
-                self._in_flight.append(step)
-                with torch.cuda.stream(side):
-                    engine.launch(step)
-            for at in positions:
-                self._waiting.pop(at, None)
+            with ExitStack() as stack:
+                for device in step.launches.workspaces:
+                    if device.type == "cuda":
+                        self._in_flight.append(step)
+                        stack.enter_context(torch.cuda.stream(self._fork(device)))
+                engine.launch(step, [partial(self._waiting.pop, at, None) for at in positions])
         self._waiting_size = 0
 
-    def _join(self) -> None:
-        """Gradients are freed only after this, so no allocation has to wait for the side stream."""
-        for device, side in self._streams.items() if self._in_flight else ():
-            torch.cuda.current_stream(device).wait_stream(side)
-        self._in_flight = []
+    def _fork(self, device: torch.device) -> torch.cuda.Stream:
+        side = self._streams[device] = self._streams.get(device) or torch.cuda.Stream(device)
+        self._producers.add(current := torch.cuda.current_stream(device))
+        side.wait_stream(current)
+        return side
+
+    def join(self) -> None:
+        """Has the current streams wait for all gradients and updates so far.
+
+        Gradients are freed only after this, so no allocation has to wait for the side stream.
+        """
+        in_flight, self._in_flight = self._in_flight, []
+        for stream in list(self._producers):
+            if in_flight and (side := self._streams.get(stream.device)):
+                stream.wait_stream(side)
+            if (current := torch.cuda.current_stream(stream.device)) != stream:
+                current.wait_stream(stream)
 
     def finish(self, optimizer: FusedOptimizer) -> None:
         """Updates whatever the backward pass has left, and gets ready for the next."""
-        with optimizer._engine.lock:
+        main = optimizer._engine
+        with main.lock, deferred_signals():
             inputs = self._inputs or self._begin(optimizer)
             try:
                 self._check_unchanged(optimizer, inputs)
                 self._apply(inputs)
-                self._join()
-                main, rest = (
-                    optimizer._engine,
-                    sorted(set(self._positions.values()) - self._arrived),
-                )
-                main.expects_gradients &= not self._arrived
+                self.join()
+                rest = sorted(set(self._positions.values()) - self._arrived)
+                if self._arrived:
+                    # Experts that take turns would otherwise need a new plan at each step.
+                    rest = [at for at in rest if _has_work(inputs, at)]
+                    main.expects_gradients = False
                 if rest:
                     main.step(_subset(inputs, rest, None), _THE_REST)
                     self.hook_parameters(optimizer)
+                else:
+                    main.forget_plan()  # It may take a tensor that has now trained for frozen.
             finally:
                 self.reset()
             for _, engine in self._batches:
@@ -203,6 +245,11 @@ class BackwardSteps:
 
     def backends(self) -> set[str]:
         return {name for _, e in self._batches if e.plan for name in e.plan.backends()}
+
+
+def _has_work(inputs: StepInputs, at: int) -> bool:
+    param, averages = inputs.params[at], inputs.options[at].get("ema_decay") is not None
+    return averages or param.grad is not None or AVERAGE in inputs.state.get(param, ())
 
 
 def _second_gradient(label: str) -> RuntimeError:

@@ -23,7 +23,7 @@ def _is_writable(value: Any) -> bool:
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
     part = local(tensor)
-    return part.shape, part.stride(), part.dtype, part.device, placement(tensor)
+    return part.device, part.shape, part.stride(), part.dtype, placement(tensor)
 
 
 class Aliases:
@@ -54,6 +54,7 @@ class Writes:
     def __init__(self, aliases: Aliases, is_captured: bool) -> None:
         self._aliases, self._is_captured = aliases, is_captured
         self._options: dict[Tensor, float] = {}
+        self._addresses: set[int] = set()
         self._states: list[tuple[dict[str, Tensor], Callable[[], Group]]] = []
 
     def option(self, live: Any, loaded: Any) -> Any:
@@ -90,10 +91,17 @@ class Writes:
 
         new = build()
         fitting = (key for key in new if _is_writable(live.get(key)) and _is_writable(new[key]))
-        kept = {key: live[key] for key in fitting if _form(live[key]) == _form(new[key])}
+        kept = {key: live[key] for key in fitting if self._claims(live[key], new[key])}
         if changed := {k: v for k, v in kept.items() if not _is_alias(source.get(k), v)}:
             self._states.append((changed, build))
         return new | kept
+
+    def _claims(self, live: Tensor, new: Tensor) -> bool:
+        """Entries that share their memory may be loaded with different values, so one gets it."""
+        if _form(live) != _form(new) or (address := local(live).data_ptr()) in self._addresses:
+            return False
+        self._addresses.add(address)
+        return True
 
     def _with_fresh(
         self, rule: Rule, param: Tensor, group: Group, new: dict[str, Any], live: Group
@@ -129,4 +137,4 @@ class Writes:
 def _is_alias(saved: Any, live: Tensor) -> bool:
     """torch.distributed.checkpoint reads straight into the tensors of a `state_dict()`."""
     same_address = _is_writable(saved) and local(saved).data_ptr() == local(live).data_ptr()
-    return same_address and _form(saved) == _form(live)
+    return same_address and _form(saved)[1:] == _form(live)[1:]  # Offloaded state has two devices.

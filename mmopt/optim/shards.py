@@ -96,11 +96,14 @@ def check_rules(groups: Groups, rule_of: Callable[[Group], Rule], wrapper: Wrapp
                 "part of them: use DDP, or another rule"
             )
         needs_whole_tensors = rule.whole or rule is muon or program.sums
-        if needs_whole_tensors and (
+        clips_spikes = group.get("clip_spikes") is not None
+        if (needs_whole_tensors or clips_spikes) and (
             wrapper in (_DEEPSPEED, _FSDP1) or any(map(torch_private.is_fsdp1_flat, params))
         ):
             remedy = "DDP" if rule.whole else "fully_shard or DDP"
+            needy = rule.name if needs_whole_tensors else "clip_spikes"
+            other = "an elementwise rule, such as AdamW" if needs_whole_tensors else "turn it off"
             raise RuntimeError(
-                f"{rule.name} needs each tensor whole, and {(wrapper or _FSDP1).name} flattens and "
-                f"cuts them: use {remedy}, or a rule that works element by element, such as AdamW"
+                f"{needy} needs each tensor whole, and {(wrapper or _FSDP1).name} flattens and "
+                f"cuts them: use {remedy}, or {other}"
             )

@@ -159,6 +159,11 @@ class RuleOptimizer(FusedOptimizer):
             self._in_backward.refuse_if_under_way("state_dict()")
         return super()._packed()
 
+    def _load(self, saved: dict[str, Any]) -> None:
+        if self._in_backward:
+            self._in_backward.join()
+        super()._load(saved)
+
     def _loaded(self) -> None:
         if self._in_backward:
             self._in_backward.reset()
@@ -171,13 +176,13 @@ class RuleOptimizer(FusedOptimizer):
         return self._engine.counters.norms()[0]
 
     def _update(self) -> None:
+        only_makes_state = not self.state and self._only_makes_state()
         if self._in_backward:
             self._in_backward.finish(self)
-            return
-        config = StepConfig(Action.UPDATE, (self._shared.max_norm,), *self._scaling())
-        if self._lookahead and self._lookahead[0]:
-            config = config._replace(update=1, schedule=_SLOW_STEP)
-        only_makes_state = not self.state and self._only_makes_state()
-        self._engine.step(StepInputs.of(self.param_groups, self.state, self._structure), config)
+        else:
+            config = StepConfig(Action.UPDATE, (self._shared.max_norm,), *self._scaling())
+            if self._lookahead and self._lookahead[0]:
+                config = config._replace(update=1, schedule=_SLOW_STEP)
+            self._engine.step(StepInputs.of(self.param_groups, self.state, self._structure), config)
         if only_makes_state:
             average.start_afresh(self.state)

@@ -25,9 +25,8 @@ class _Pinned:
     """torch's own pinned allocator would round the size up to a power of two, and never free it."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.host = torch.frombuffer(
-            mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8
-        )
+        # A fork, as of a DataLoader's worker, copies private memory that is pinned. This is shared.
+        self.host = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
         address = self.host.data_ptr()
         with torch.cuda.device(device):
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 0))
