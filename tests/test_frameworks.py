@@ -216,7 +216,15 @@ def test_muon_as_the_one_optimizer_of_the_trainer_and_of_lightning(tmp_path):
         torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=2e-6)
 
 
-@ours
+def two_models(model):
+    return mmopt.MultiModelOptimizer([model[0], model[2]], **OPTIONS)
+
+
+def wrapped_models(model):
+    return mmopt.Lookahead(two_models(model), alpha=1.0)
+
+
+@pytest.mark.parametrize("make", [drop_in, multi_model, two_models, wrapped_models])
 def test_lightning_with_clipping(make):
     import lightning
 

@@ -227,14 +227,7 @@ class FusedOptimizer(Optimizer):
             self._refuse_inside_ema_weights("step()")
         if shared.wrapper is not None:
             self._refuse_partial_sums()
-        loss = None
-        if closure is not None:
-            try:
-                shared.runs_closure = True
-                with torch.enable_grad():
-                    loss = closure()
-            finally:
-                shared.runs_closure = False
+        loss = None if closure is None else self._run_closure(closure)
         try:
             self._before_update()
             if self._model_scalars.tensors:
@@ -246,6 +239,14 @@ class FusedOptimizer(Optimizer):
             vars(self).pop("grad_scale", None), vars(self).pop("found_inf", None)
             raise
         return loss
+
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        try:
+            self._shared.runs_closure = True
+            with torch.enable_grad():
+                return closure()
+        finally:
+            self._shared.runs_closure = False
 
     def _share_model_scalars(self) -> list[tuple[Rule, Groups]]:
         return self._model_scalars.share(self.param_groups, self.rule_of, self._model_of)

@@ -166,8 +166,11 @@ class Lookahead(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """A population has to see each overflow, to name a model that stalls the others."""
-        return len(getattr(self.optimizer, "model_weights", ())) > 1
+        """A population has to see each overflow, to name its cause or drop it from a window."""
+        inner: Any = self.optimizer
+        if not getattr(inner, "_is_population", False) or inner._shared.runs_closure:
+            return False
+        return len(inner.model_weights) > 1 or inner.gradient_accumulation_steps > 1
 
     @property
     def fast_state(self) -> Any:
@@ -212,7 +215,8 @@ class Lookahead(Optimizer):
         loss = None
         if closure is not None:
             with torch.enable_grad():
-                loss = closure()
+                inner: Any = self.optimizer
+                loss = closure() if self._foreign else inner._run_closure(closure)
         counter, steps = self._counts().values()
         with deferred_signals():  # The count has to move along with the weights.
             if self._foreign:

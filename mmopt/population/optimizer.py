@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..engine import StepInputs, Structure
 from ..engine.choice import check_backend
+from ..engine.engine import is_intercepting
 from ..optim.base import FusedOptimizer
 from ..optim.options import NOT_NEGATIVE, check_flag, check_number, check_shapes
 from ..optim.single import RuleOptimizer
@@ -246,9 +247,11 @@ class MultiModelOptimizer(FusedOptimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Without this a GradScaler skips `step()` on an overflow. A window would then keep it in
-        `.grad`, ranks would count apart, and a model that stalls the others would go unnamed."""
+        `.grad`, ranks would count apart, and a model that stalls the others would go unnamed.
+        Lightning refuses to clip if it finds the flag in a closure, where no scaler is at work."""
         return bool(
-            len(self._settings.model_weights) > 1
+            (len(self._settings.model_weights) > 1 and not self._shared.runs_closure)
+            or is_intercepting()  # Under `graphed` a scaler must not wait.
             or self.process_group is not None
             or self._updater.accumulates
             or self._settings.clip_grad_norm is not None
