@@ -163,6 +163,37 @@ def test_a_trunk_has_one_models_options_only_while_it_is_that_models():
         MultiModelOptimizer(optimizer.models, overrides={"b.0.*": {"lr": 0}})
 
 
+def test_tensors_that_a_model_gained_later_stay_where_the_user_put_them():
+    trunk = nn.Linear(3, 3)
+    models = {name: nn.Sequential(trunk, net()) for name in "abc"}
+    optimizer = sweep(models)
+    models["a"].append(added := nn.Linear(4, 1, bias=False))
+    models["b"].append(left_out := nn.Linear(4, 1, bias=False))
+    optimizer.add_param_group({"params": [added.weight], "lr": 1.0})
+    optimizer.remove_model("c")
+    optimizer.add_model("d", nn.Sequential(trunk, net()))
+    for layer, rates in ((added, [1.0]), (left_out, [])):
+        assert [
+            g["lr"] for g in optimizer.param_groups if layer.weight in set(g["params"])
+        ] == rates
+
+
+def test_each_model_may_have_its_own_clip_spikes():
+    optimizer = MultiModelOptimizer([net(), net()], clip_spikes={"1": 2.0})
+    train(optimizer)
+    assert [group.get("clip_spikes") for group in optimizer.param_groups] == [None, 2.0]
+
+
+def test_an_overflow_leaves_a_window_under_lookahead():
+    model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu")
+    optimizer = mmopt.Lookahead(MultiModelOptimizer([model], gradient_accumulation_steps=2))
+    for value in (torch.inf, 1.0):  # There is no zero_grad(), since step() takes the gradients.
+        scaler.scale(model(torch.full((3,), value))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (optimizer.optimizer.step_count, scaler.get_scale()) == (1, 2**15)
+
+
 @pytest.mark.parametrize("names", ["ab", "abc"])
 def test_a_checkpoint_fits_the_present_members_and_their_trunk(names):
     trunk = nn.Linear(3, 3)

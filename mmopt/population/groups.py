@@ -63,8 +63,8 @@ class Grouper:
         usual = resolve_rule(rule, {k: v for k, v in options.items() if k not in listed})[1]
         self._by_model: dict[str, dict[str, Any]] = {}
         for_all = dict(options)
-        for key in listed & usual.keys():
-            if isinstance(options[key], Mapping) or not isinstance(usual[key], tuple | list):
+        for key in listed & {*usual, *MEMORY_DEFAULTS}:
+            if isinstance(options[key], Mapping) or not isinstance(usual.get(key), tuple | list):
                 for name, value in by_model(key, for_all.pop(key), names).items():
                     self._by_model.setdefault(name, {})[key] = value
         self.kind, self.defaults, self.lookahead = resolve_rule(rule, for_all)
@@ -87,12 +87,18 @@ class Grouper:
         self._added.pop(model, None)
         self._by_model.pop(model, None)
 
-    def groups(self, models: Mapping[str, Any], joining: Mapping[str, Options] = {}) -> Groups:
-        """One for each model and set of options. A tensor that several hold belongs to none."""
+    def groups(
+        self, models: Mapping[str, Any], joining: Mapping[str, Options] = {}, only: Any = None
+    ) -> Groups:
+        """One for each model and set of options. A tensor that several hold belongs to none.
+
+        `only`, if given, is the set of the tensors to take.
+        """
         holders: dict[Tensor, list[Name]] = {}
         for model_name, model in models.items():
             for name, param in named_parameters(model_name, model):
-                holders.setdefault(param, []).append((model_name, name))
+                if only is None or param in only:
+                    holders.setdefault(param, []).append((model_name, name))
         sorted_for_muon = cache(lambda name: _muon_options(models[name]))
         added = {**self._added, **joining}
 

@@ -44,7 +44,10 @@ class Regrouping:
 
         self._kept = [at for at, group in enumerate(groups) if group["model_name"] in models]
         if holders or sum(group["model_name"] is None for group in groups) > len(self._extras):
-            self._kept, fresh = [], grouper.groups(models, joining)  # Tensors may change owner.
+            # Tensors may change owner. Those that a model has gained since it joined stay out.
+            trained = [group for at, group in enumerate(groups) if at not in self._extras]
+            only = set(parameters_of(trained + fresh))
+            self._kept, fresh = [], grouper.groups(models, joining, only)
         self._fresh: list[tuple[int | None, dict[str, Any]]] = []
         """Each with the position of the live group that it continues, whose options stay."""
         taken = {None}
