@@ -5,9 +5,11 @@ import gc
 import random
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, UserDict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -196,6 +198,92 @@ def test_what_a_graph_cannot_follow_gets_a_new_one(target, compare):
         yield optimizer, model.state_dict()
 
     compare(scenario, 10, 10)
+
+
+def test_it_sees_changes_in_every_kind_of_container(target, compare):
+    def scenario(graphed):
+        model, optimizer = drop_in(target)
+        chosen, queue, table, entries = {1}, deque([1.0]), UserDict(a=1.0), {"gain": 1.0}
+        hidden = [1.0]
+        package = ModuleType("project")
+        vars(package).update(__path__=[], gain=1.0)
+
+        class Config(Mapping):
+            __getattr__, __getitem__ = entries.get, entries.__getitem__
+            __iter__, __len__ = entries.__iter__, entries.__len__
+
+        @dataclass(slots=True)
+        class Slots:
+            gain: float = 1.0
+            for_all: ClassVar = [1.0]
+            first = staticmethod(lambda: hidden[0])
+
+        slots, config = Slots(), Config()
+
+        @graphed(optimizer)
+        def train(x):
+            gain = len(chosen) * queue[0] * table["a"] * package.gain * config.gain
+            return step(x) * gain * slots.gain * slots.for_all[0] * slots.first()
+
+        step = step_of(model, optimizer)
+        for change in (
+            lambda: None,
+            lambda: chosen.add(2),
+            lambda: queue.appendleft(2.0),
+            lambda: table.update(a=2.0),
+            lambda: setattr(package, "gain", 2.0),
+            lambda: entries.update(gain=2.0),
+            lambda: setattr(slots, "gain", 2.0),
+            lambda: slots.for_all.insert(0, 2.0),
+            lambda: hidden.insert(0, 2.0),
+        ):
+            change()
+            yield [train(batch()) for _ in range(3)]
+
+    compare(scenario, 9, 9)
+
+
+def test_a_function_may_ask_who_is_paused_and_how_models_are_weighted(target, compare):
+    def scenario(graphed):
+        _, optimizer = population(target, is_stack=False)
+
+        @graphed(optimizer)
+        def train(x):
+            optimizer.zero_grad()
+            for name, model in optimizer.models.items():
+                if name not in optimizer.paused:
+                    (model(x).square().mean() * optimizer.model_weights[name]).backward()
+            optimizer.step()
+
+        for change in (
+            lambda: optimizer.pause_model("a"),
+            lambda: optimizer.resume_model("a"),
+            lambda: setattr(optimizer, "model_weights", {"b": 9}),
+        ):
+            change()
+            yield [train(batch()) for _ in range(3)]
+        yield optimizer
+
+    compare(scenario, 3, 3)
+
+
+def test_a_function_that_reads_the_count_of_updates_is_refused(target):
+    model, optimizer = population(target, is_stack=False, warmup_steps=9)
+    step = step_of(model, optimizer)
+    train = mmopt.graphed(optimizer)(lambda x: step(x * optimizer.get_lr_multiplier()))
+    with pytest.raises(RuntimeError, match=r"cannot be captured.* step_count"):
+        for _ in range(3):
+            train(batch())
+    assert optimizer.step_count == 2
+
+
+def test_a_population_of_one_needs_no_option_for_a_scaler(target, compare):
+    def scenario(graphed):
+        optimizer = mmopt.MultiModelOptimizer([model := mlp()], backend=target.backend)
+        train = graphed(optimizer)(step_of(model, optimizer, torch.amp.GradScaler()))
+        yield [train(batch()) for _ in range(4)], optimizer
+
+    compare(scenario, 1, 2)
 
 
 def test_validation_and_a_last_batch_of_another_size(target, compare):

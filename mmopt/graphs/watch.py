@@ -4,10 +4,11 @@ import dis
 import inspect
 import random
 import sys
+from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..optim.base import FusedOptimizer
 from ..stack.calls import PLAIN
 from ..stack.columns import is_dense
 from ..stack.naming import plainly
@@ -49,12 +51,18 @@ def _names_in(code: CodeType) -> tuple[_Names, _Names]:
 def _named_in(namespace: Mapping[str, Any], names: _Names) -> set[str]:
     """So `optimizer.step()` does not name a trainer's counter `step`."""
     called = {name[:-2] for name in names if name.endswith("()")} & namespace.keys()
-    return (namespace.keys() & names) | {name for name in called if callable(namespace[name])}
+    methods = {n for n in called if callable(namespace[n]) or type(namespace[n]) is classmethod}
+    return methods.union(namespace.keys() & names)
 
 
-def _is_library(function: FunctionType) -> bool:
-    package = (function.__globals__.get("__name__") or "").partition(".")[0]
-    return package in _LIBRARIES or "-packages" in function.__code__.co_filename
+def _is_library(variables: Mapping[str, Any]) -> bool:
+    """Whether the module with these global variables is one."""
+    package = (variables.get("__name__") or "").partition(".")[0]
+    return package in _LIBRARIES or "-packages" in (variables.get("__file__") or "")
+
+
+def _shown(owner: Any, name: str) -> str:
+    return repr(getattr(owner, name, None))
 
 
 def _item(items: list[Any], index: int) -> Any:
@@ -124,34 +132,48 @@ class Watch:
             self.tensors[id(value)] = value
             if value.is_cpu and value.ndim == 0:  # A GPU's operators take it as a plain number.
                 self._note(label, lambda: repr(value.item()))
-        elif isinstance(value, FunctionType | MethodType):
+        elif isinstance(value, FunctionType | MethodType | staticmethod | classmethod):
             self._visit_function(label, value)
         elif isinstance(value, partial):
             self._visit(label, (value.func, value.args, value.keywords), names)
-        elif isinstance(value, list | tuple | dict):
+        elif isinstance(value, list | tuple | deque | dict | UserDict):
             self._visit_items(label, value, names)
+        elif isinstance(value, set):
+            self._note(label, lambda: hash(frozenset(value)))
         elif isinstance(value, np.random.Generator):
             self._note(label, lambda: repr(value.bit_generator.state))
         elif isinstance(value, random.Random):
             self._note(label, lambda: hash(value.getstate()))
         elif isinstance(value, nn.Module):
             self._visit_module(label, value, names)
-        elif isinstance(namespace := getattr(value, "__dict__", None), Mapping):
-            if isinstance(value, torch.amp.GradScaler):
-                self.scalers.append(value)
-            own = {"last_epoch"} if isinstance(value, LRScheduler) else {"__wrapped__"}
-            if "__path__" not in namespace:  # A package's names lead all over a library.
-                for name in _named_in(namespace, names | own):
-                    found = self._note(f"{label}.{name}", partial(namespace.get, name))
-                    self._visit(f"{label}.{name}", found, names)
-                self._visit_class(label, value, names | {"__call__"})
+        else:
+            self._visit_object(label, value, names)
+
+    def _follow(self, label: str, read: Callable[[], Any], names: _Names) -> None:
+        self._visit(label, self._note(label, read), names)
+
+    def _visit_object(self, label: str, value: Any, names: _Names) -> None:
+        namespace = getattr(value, "__dict__", {})
+        if "__path__" in namespace and _is_library(namespace):  # Its names lead all over it.
+            return
+        if isinstance(value, torch.amp.GradScaler):
+            self.scalers.append(value)
+        if isinstance(value, FusedOptimizer):  # These are properties, whose code is not followed.
+            for name in names & {*value._per_optimizer, "paused"}:
+                self._note(f"{label}.{name}", partial(_shown, value, name))
+        own = {"last_epoch"} if isinstance(value, LRScheduler) else {"__wrapped__"}
+        # A configuration may be a mapping whose entries are read as attributes.
+        for found in (namespace, value) if isinstance(value, Mapping) else (namespace,):
+            for name in _named_in(found, names | own):
+                self._follow(f"{label}.{name}", partial(found.get, name), names)
+        self._visit_class(label, value, names | {"__call__"})
 
     def _visit_function(self, label: str, value: Any) -> None:
         function, owner = getattr(value, "__func__", value), getattr(value, "__self__", None)
         function = inspect.unwrap(function)
         if not isinstance(function, FunctionType):
             return self._visit(label, function, frozenset())
-        if function is not self._function and _is_library(function):
+        if function is not self._function and _is_library(function.__globals__):
             return self._visit(label, owner, frozenset())
         code, namespace = function.__code__, function.__globals__
         names, variables = _names_in(code)
@@ -160,12 +182,11 @@ class Watch:
             return None
         self._followed.add(function)
         for name in variables & namespace.keys():
-            self._visit(name, self._note(name, partial(namespace.get, name)), names)
+            self._follow(name, partial(namespace.get, name), names)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 if name != "__class__":
-                    read = partial(getattr, cell, "cell_contents")
-                    self._visit(name, self._note(name, read), names)
+                    self._follow(name, partial(getattr, cell, "cell_contents"), names)
         return self._visit("a default", (function.__defaults__, function.__kwdefaults__), names)
 
     def _visit_class(self, label: str, owner: Any, names: _Names) -> None:
@@ -173,13 +194,15 @@ class Watch:
             for name in _named_in(vars(kind), names):
                 found = vars(kind)[name]
                 found = found.fget if isinstance(found, property) else found
+                found = found.__func__ if isinstance(found, staticmethod | classmethod) else found
                 if isinstance(found, FunctionType):
                     self._visit_function(label, MethodType(found, owner))
-                elif isinstance(found, PLAIN):  # It is a default, which the object may yet set.
-                    self._note(f"{label}.{name}", partial(getattr, owner, name))
+                elif isinstance(found, MemberDescriptorType) or not hasattr(type(found), "__get__"):
+                    # It is a slot, or a default that the object may yet set.
+                    self._follow(f"{label}.{name}", partial(getattr, owner, name, None), names)
 
     def _visit_items(self, label: str, items: Any, names: _Names) -> None:
-        is_dict = isinstance(items, dict)
+        is_dict = isinstance(items, Mapping)
         if "append()" in names and not is_dict and all(isinstance(item, PLAIN) for item in items):
             return  # It is a log of numbers, which has no bearing on the step.
         if not isinstance(items, tuple):

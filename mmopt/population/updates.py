@@ -34,6 +34,11 @@ class Updater:
 
     @property
     def step_count(self) -> int:
+        if is_capturing():
+            raise RuntimeError(
+                "step_count and get_lr_multiplier() would keep their present values in every "
+                "replay of the graph: pass the number in as a GPU tensor"
+            )
         if self._counts_on_device:
             return self._engine.counters.counts(ModelRow.UPDATE)[COMMON]
         return self._updates
