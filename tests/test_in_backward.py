@@ -154,6 +154,40 @@ def test_a_dropped_optimizer_takes_its_hooks_with_it():
     assert model.head.weight.grad is not None
 
 
+def test_a_later_optimizer_takes_over_from_one_that_is_still_alive():
+    model, earlier = twins(adamw)[0]
+    train(model, earlier, range(2))
+    runs = twins(adamw, model)
+    for run in runs:
+        train(*run)
+    assert_alike(*runs)
+
+
+def test_it_can_be_turned_off_and_on_between_steps():
+    runs = twins(adamw)
+    for is_on, steps in ((True, range(2)), (False, range(2, 5)), (True, range(5, 8))):
+        runs[0][1].step_in_backward = is_on
+        for run in runs:
+            train(*run, steps)
+    assert_alike(*runs)
+    runs[0][1].step_in_backward = False
+    runs[0][0](0).backward()
+    assert runs[0][0].head.weight.grad is not None
+
+
+def test_a_hook_that_is_added_later_still_sees_the_gradient_first():
+    def mask(param):
+        param.grad[:10] = 0
+
+    runs = twins(adamw)
+    for model, optimizer in runs:
+        model.layers[4].weight.register_post_accumulate_grad_hook(mask)
+        train(model, optimizer)
+    assert_alike(*runs)
+    runs[0][0](0).backward()
+    assert runs[0][0].layers[4].weight.grad is None
+
+
 def test_a_closure_that_runs_backward_is_one_step():
     runs = twins(adamw)
     for (model, optimizer), step in itertools.product(runs, range(3)):
@@ -181,7 +215,8 @@ MISUSES = {
     "use clip_spikes": lambda m, o: (setattr(o, "clip_grad_norm", 1.0), m(0).backward()),
     "use_reentrant=False": lambda m, o: (setattr(m, "recompute", True), m(0).backward()),
     "before copying": lambda m, o: (m(0).backward(), copy.deepcopy(o)),
-    "only one optimizer": lambda m, o: (adamw(m, step_in_backward=True), m(0).backward()),
+    "has taken over": lambda m, o: (adamw(m, step_in_backward=True), m(0).backward(), o.step()),
+    "before setting": lambda m, o: (m(0).backward(), setattr(o, "step_in_backward", False)),
     "Lookahead": lambda m, o: mmopt.Lookahead(o),
     "is never known": lambda m, o: adamw(m, step_in_backward=True, clip_grad_norm=1.0),
     "one model": lambda m, o: mmopt.MultiModelOptimizer({"a": m}, step_in_backward=True),

@@ -117,7 +117,8 @@ class FusedOptimizer(Optimizer):
 
     def _skips(self) -> dict[str, int]:
         """Under `clip_spikes` this adds the count of the model's tensor that was skipped most."""
-        counts, own = self._engine.counters.counts(ModelRow.SKIPPED), defaultdict(list)
+        counts = self._engine.counters.counts(ModelRow.SKIPPED)
+        own: defaultdict[str, list[int]] = defaultdict(list)
         for group in self.param_groups:
             states = (self.state.get(param, {}) for param in group["params"])
             own[self._model_of(group)] += [int(each.get(spikes.SKIPS, 0)) for each in states]

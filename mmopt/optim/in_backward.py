@@ -72,15 +72,18 @@ class BackwardSteps:
         self._limit = 0
         self._in_flight: list[object] = []
         """What the GPU's side streams may still be reading."""
+        self._is_replaced = False
         self.reset()
         self._check_possible(optimizer)
         self.hook_parameters(optimizer)
         _alive.add(self)
 
-    def __del__(self) -> None:
-        for handle in self._handles.values():
-            handle.remove()
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
         self.join()  # A backward pass that raised may have left updates under way.
+
+    __del__ = unhook
 
     def reset(self) -> None:
         self.join()
@@ -101,8 +104,9 @@ class BackwardSteps:
         if self._arrived:
             raise refusal("backward() has done part of a step", f"call step() before {call}")
 
-    @staticmethod
-    def _check_possible(optimizer: FusedOptimizer) -> None:
+    def _check_possible(self, optimizer: FusedOptimizer) -> None:
+        if self._is_replaced:
+            raise refusal("a later optimizer has taken over these parameters", "step that one")
         if optimizer.clip_grad_norm is not None:
             raise refusal("the norm of all gradients is never known", "use clip_spikes to clip")
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
@@ -120,6 +124,11 @@ class BackwardSteps:
             if param.requires_grad and param not in self._handles and not is_lazy(param):
                 hook = partial(_hook, owner)
                 self._handles[param] = param.register_post_accumulate_grad_hook(hook)
+        # An earlier optimizer often lives on in a scheduler, or in Lightning's last Trainer.
+        for other in _alive:
+            if other is not self and not self._handles.keys().isdisjoint(other._handles):
+                other.unhook()
+                other._is_replaced = True
 
     def _begin(self, optimizer: FusedOptimizer) -> StepInputs:
         self._check_possible(optimizer)
@@ -153,9 +162,11 @@ class BackwardSteps:
         """Called when the gradient of `param` is complete."""
         with optimizer._engine.lock:  # Autograd has a thread for each device.
             if (grad := param.grad) is None:  # Autograd calls the hook when it has none, too.
-                if any(other._has_taken(param) for other in _alive if other is not self):
-                    problem = "a parameter can have only one optimizer"
-                    raise refusal(problem, "delete the earlier one and its scheduler")
+                return
+            handle = self._handles[param]
+            if next(reversed(handle.hooks_dict_ref() or ())) != handle.id:
+                # A later hook has yet to see the gradient. `step()` applies it, and hooks anew.
+                self._handles.pop(param).remove()
                 return
             inputs = self._inputs or self._begin(optimizer)
             if (at := self._positions.get(id(param))) is None:
@@ -171,9 +182,6 @@ class BackwardSteps:
                 self._apply(inputs)
                 if self._in_flight:  # Whatever follows backward() may use the weights.
                     torch_private.call_after_backward(self.join)
-
-    def _has_taken(self, param: Tensor) -> bool:
-        return self._positions.get(id(param)) in self._arrived
 
     def _apply(self, inputs: StepInputs) -> None:
         """A GPU updates on a side stream, beside the rest of the backward pass."""
@@ -256,7 +264,8 @@ def _second_gradient(label: str) -> RuntimeError:
     return refusal(
         f"{label} got a second gradient before step(), and the first has been applied",
         "call backward() once for each step(), with no gradient accumulation, no DDP, and "
-        "use_reentrant=False in activation checkpointing",
+        "use_reentrant=False in activation checkpointing. If this optimizer is no longer in use, "
+        "delete it and its scheduler",
     )
 
 

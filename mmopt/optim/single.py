@@ -96,8 +96,8 @@ class RuleOptimizer(FusedOptimizer):
         try:
             given = cls.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
-            options = ", ".join(list(cls.signature.parameters)[1:])
-            raise TypeError(f"{cls.__name__}: {error}; its options are {options}") from None
+            names = ", ".join(list(cls.signature.parameters)[1:])
+            raise TypeError(f"{cls.__name__}: {error}; its options are {names}") from None
         if trace(cls.rule).param is None and cls.rule is not muon:
             raise TypeError(f"rule {cls.rule.name} never assigns to x.param")
         usual = {name: parameter.default for name, parameter in cls.signature.parameters.items()}
@@ -127,9 +127,7 @@ class RuleOptimizer(FusedOptimizer):
         self._unscales = clip_grad_norm is not None or any(
             map(defaults.get, ("fused", "capturable"))
         )
-        check_flag("step_in_backward", in_backward)
-        if in_backward:
-            self._in_backward = BackwardSteps(self)
+        self.step_in_backward = in_backward
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -147,6 +145,15 @@ class RuleOptimizer(FusedOptimizer):
     @property
     def step_in_backward(self) -> bool:
         return self._in_backward is not None
+
+    @step_in_backward.setter
+    def step_in_backward(self, value: bool) -> None:
+        check_flag("step_in_backward", value)
+        if old := self._in_backward:
+            old.refuse_if_under_way("setting step_in_backward")
+        self._in_backward = BackwardSteps(self) if value else None
+        if old:
+            old.unhook()
 
     @property
     def backends_used(self) -> set[str]:
