@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.utils.checkpoint import checkpoint
 
 import mmopt
+from mmopt.engine import Engine
 from mmopt.optim import in_backward
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(treespec|num_workers|pin_memory|GPU available)")
@@ -272,6 +273,19 @@ def test_experts_that_take_turns_need_no_new_plan(monkeypatch):
     train(*(run := twins(adamw)[0]), range(3))
     monkeypatch.setattr(run[1], "_structure", lambda: pytest.fail("it made a plan"))
     train(*run, range(3))
+
+
+def test_an_interrupt_just_after_a_batch_does_not_apply_it_twice(monkeypatch):
+    def interrupted(*args, launch=Engine.launch):
+        launch(*args)
+        raise KeyboardInterrupt
+
+    optimizer = mmopt.SGD([param := nn.Parameter(torch.zeros(5000))], 1, step_in_backward=True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Engine, "launch", interrupted)
+        param.sum().backward()
+    optimizer.step()
+    assert (param == -1).all()
 
 
 def test_replaced_parameters_are_let_go():

@@ -172,7 +172,7 @@ class KernelWork:
         self._span = span = TILE if traits.sums else span_of(size, partition.backend, coded, narrow)
         sizes = partition.plan.args.rows[buckets.positions[:, 0], TensorRow.NUMEL]
         counts = (sizes + span - 1) // span
-        tiles, self._first_tile = _tiles(np.arange(0, len(positions), size), counts)
+        tiles, _ = _tiles(np.arange(0, len(positions), size), counts)
 
         members = np.zeros((len(positions), len(MemberRow)), np.int64)
         members[:, MemberRow.ROW] = positions

@@ -34,6 +34,10 @@ class SlowPath:
     def _grad(self, at: int) -> Any:
         return self._inputs.grads[at] if self._inputs.grads and self._needs & Need.GRAD else None
 
+    def _is_trainable(self, at: int) -> bool:
+        param, grads = self._inputs.params[at], self._inputs.grads
+        return param.requires_grad or (grads[at] if grads else param.grad) is not None
+
     def check(self, suspects: Sequence[int]) -> list[int]:
         """Raises if the step cannot run. Returns the positions whose state is to be looked at."""
         plan, inputs, sound = self._plan, self._inputs, []
@@ -53,7 +57,7 @@ class SlowPath:
                 self._prepare_for_kernels(at, param, grad)
             if grad is None and not param.numel() and not inputs.state.get(param):
                 self.left_alone.append(at)  # It was offloaded, and state made now would not fit.
-            elif reads_weights:
+            elif reads_weights and (self._is_trainable(at) or inputs.state.get(param)):
                 sound.append(at)
         return sound
 
@@ -106,7 +110,7 @@ class SlowPath:
             builder.build()
         else:
             builder.build_idle()
-        if self._needs & Need.SLOW and (param.requires_grad or param.grad is not None):
+        if self._needs & Need.SLOW and self._is_trainable(at):
             builder.build_slow()
         return builder.entries
 

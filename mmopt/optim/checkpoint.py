@@ -216,7 +216,7 @@ def check_readable(
             "weights, and start the optimizer afresh"
         )
     # Under another class's options, unknown state is that class's and no wrapper's.
-    if not saved_options >= rule.saved_options:
+    if saved and not saved_options >= rule.saved_options:
         known = _known_keys(rule, param, group) | {SLOW}
         if extras := [key for key in saved if key not in known]:
             raise _not_kept(rule, label, extras)
@@ -251,9 +251,11 @@ def loaded_entries(
 
     Entries that the rule does not know belong to a wrapper or a subclass, and are carried through.
     """
-    if saved and isinstance(rule, AggMoRule):
+    if not saved:  # The parameter may be lazy, and have no shape yet.
+        return {}
+    if isinstance(rule, AggMoRule):
         saved = rule.from_saved(saved, group)
-    elif saved and rule is prodigy:
+    elif rule is prodigy:
         saved = from_prodigyopt(saved, group)
     known = _known_keys(rule, param, group)
     saved = {

@@ -21,7 +21,7 @@ from .guard import GuardSpec, Kind
 from .layout import LEAST_CODED, ModelArgs, Need, Rates, Scaling, TensorRow, Unplaced
 from .options import option_reader
 from .problems import param_problem
-from .storage import AVERAGE, Storage, state_dtype_of
+from .storage import AVERAGE, COUNT, Storage, state_dtype_of
 from .structure import StepInputs
 from .tensors import (
     FORMATS,
@@ -242,11 +242,12 @@ def _averages(options: Group) -> bool:
 
 
 def _is_in_use(inputs: StepInputs, position: int) -> bool:
-    """For a frozen tensor. An average that began before it was frozen goes on."""
+    """For a frozen tensor. One that has trained is averaged. Adagrad has state before that."""
     param = inputs.params[position]
     if (param.grad if inputs.grads is None else inputs.grads[position]) is not None:
         return True
-    return _averages(inputs.options[position]) and AVERAGE in inputs.state.get(param, ())
+    entries: Any = _averages(inputs.options[position]) and inputs.state.get(param)
+    return bool(entries and (AVERAGE in entries or entries.get(COUNT, 1)))
 
 
 def _is_usual(param: Tensor) -> bool:

@@ -175,6 +175,21 @@ def test_the_average_of_a_frozen_tensor_goes_on_after_a_resume(stepped):
     assert_same(shown(resumed), shown(source))
 
 
+@pytest.mark.parametrize("kind", [mmopt.AdamW, mmopt.Adagrad])
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_late_average_takes_in_just_the_frozen_tensors_that_have_trained(target, kind, copied):
+    optimizer = kind(params := make_params([(4,)] * 3, target.device), backend=target.backend)
+    params[2].requires_grad_(kind is mmopt.AdamW)  # It never gets a gradient.
+    for param in params[:2]:
+        param.grad = torch.ones_like(param)
+    optimizer.step(), optimizer.zero_grad()
+    params[1].requires_grad_(False), params[2].requires_grad_(False)
+    optimizer = copy.deepcopy(optimizer) if copied else optimizer
+    optimizer.param_groups[0]["ema_decay"] = DECAY
+    train(optimizer, 1)
+    assert ["ema" in optimizer.state[p] for p in params_of(optimizer)] == [True, True, False]
+
+
 def test_weights_that_are_loaded_after_adagrad_was_made_do_not_linger():
     optimizer = mmopt.Adagrad([param := nn.Parameter(torch.full((4,), torch.nan))], ema_decay=DECAY)
     nn.init.ones_(param)
