@@ -200,6 +200,47 @@ def test_what_a_graph_cannot_follow_gets_a_new_one(target, compare):
     compare(scenario, 10, 10)
 
 
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_a_change_just_before_a_capture_puts_it_off(target, compare, is_scaled):
+    def scenario(graphed):
+        model, optimizer = population(target, is_stack=False)
+        train = graphed(optimizer)(
+            step_of(model, optimizer, torch.amp.GradScaler(enabled=is_scaled))
+        )
+        for change in (
+            lambda: None,
+            optimizer.state.clear,
+            lambda: optimizer.param_groups[0].update(ema_decay=0.9),
+            lambda: optimizer.add_model("d", mlp()),
+            lambda: None,
+        ):
+            change()
+            yield [train(batch()) for _ in range(2)]
+        yield optimizer
+
+    compare(scenario, 3, 2)
+
+
+def test_a_model_may_join_while_another_signature_is_about_to_be_captured(target, compare):
+    def scenario(graphed):
+        model, optimizer = population(target, is_stack=False)
+
+        @graphed(optimizer)
+        def train(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        for index, size in enumerate([8, 8, 5, 8, 8, 8, 8]):
+            if index == 2:
+                optimizer.add_model("d", mlp())
+            optimizer.zero_grad()
+            train(batch(size))
+            yield [param.grad.clone() for param in params_of(optimizer)]
+        yield optimizer
+
+    compare(scenario, 1, 2)
+
+
 def test_it_sees_changes_in_every_kind_of_container(target, compare):
     def scenario(graphed):
         model, optimizer = drop_in(target)

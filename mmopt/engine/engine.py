@@ -69,9 +69,13 @@ class PreparedStep(NamedTuple):
     """The gradients that are to be written and had to be copied, each with its copy."""
 
 
+class NeedsWarmUp(RuntimeError):
+    """A step cannot be captured until one like it has run."""
+
+
 def _refuse_capture() -> None:
     if is_capturing():
-        raise RuntimeError(
+        raise NeedsWarmUp(
             "this step has to create state or tables, which a CUDA graph cannot hold: "
             "run one step on the same parameters before capturing"
         )

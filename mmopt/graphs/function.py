@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..engine import Engine
+from ..engine.engine import NeedsWarmUp
 from ..optim.base import FusedOptimizer
 from ..plan.tensors import parameters_of
 from ..plan.workspace import is_capturing
@@ -150,7 +151,10 @@ class _Signature:
         if len(self._edits) > 1:
             raise self._refusal(self._edit(self._edits[-1]))
         if self._graph is None and self._calls >= _WARM_UP and not self._edits:
-            self._graph, self._calls = self._capture(arguments), 0
+            try:
+                self._graph, self._calls = self._capture(arguments), 0
+            except NeedsWarmUp:  # An optimizer has been changed since the last eager call.
+                self._restart("an optimizer's tensors or options")
         if self._graph is not None:
             if not (change := self._graph.prepare()):
                 self._calls += 1
@@ -183,11 +187,13 @@ class _Signature:
 
     def _capture(self, arguments: Any) -> Graph:
         assert self._watch is not None
+        if self._new_watch(arguments).tensors.keys() - self._watch.tensors.keys():
+            raise NeedsWarmUp  # The capture would leave garbage in the new tensors' `.grad`.
         before = _host_state(self._optimizers)
         try:
             graph = Graph(self._function, arguments, self._optimizers, self._watch)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if isinstance(error, torch.OutOfMemoryError | NeedsWarmUp):
                 raise
             cause = str(error).splitlines()[0]
             if "stream is capturing" in cause or "between CPU and CUDA" in cause:
