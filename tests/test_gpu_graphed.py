@@ -241,6 +241,29 @@ def test_a_model_may_join_while_another_signature_is_about_to_be_captured(target
     compare(scenario, 1, 2)
 
 
+@pytest.mark.parametrize("case", ["first is frozen", "backward after the step"])
+def test_a_stacks_gradients_are_those_of_the_plain_function(target, compare, case):
+    def scenario(graphed):
+        stack, optimizer = population(target)
+        stack["a"].requires_grad_(case != "first is frozen")
+
+        @graphed(optimizer)
+        def train(x):
+            stack(x).square().mean().backward()
+            mmopt.clip_grad_norm_(stack["b"].parameters(), 0.1)
+            optimizer.step()
+            if case == "backward after the step":
+                stack(x).mean().backward()
+
+        for _ in range(5):
+            optimizer.zero_grad()
+            train(batch())
+            yield [param.grad.clone() for param in stack["b"].parameters()]
+        yield optimizer
+
+    compare(scenario, 1, 3)
+
+
 def test_it_sees_changes_in_every_kind_of_container(target, compare):
     def scenario(graphed):
         model, optimizer = drop_in(target)

@@ -80,6 +80,7 @@ class Graph:
                 _capturing(self._graph),
             ):
                 self._result = map_tensors(Tensor.detach, function(*args, **kwargs))
+                self._gradients.read()  # A Stack adds its rows to `.grad` only when that is read.
         except BaseException:
             for scaler in watch.scalers:
                 with suppress(AssertionError):  # It has never been used.
