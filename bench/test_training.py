@@ -91,14 +91,21 @@ def torch_adamw(model, compiled=False):
     return torch.compile(update) if compiled else update
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "float32"])
-def test_run_in_8_bits(record, pytestconfig, weights):
+SMALL_RUNS = {
+    "in_backward": (torch.bfloat16, {"step_in_backward": True}),
+    "bfloat16": (torch.bfloat16, {"clip_grad_norm": CLIP}),
+    "float32": (torch.float32, {"clip_grad_norm": CLIP}),
+}
+
+
+@pytest.mark.parametrize("run", SMALL_RUNS)
+def test_run_in_8_bits(record, pytestconfig, run):
     """The peers hold float32 weights and state, and multiply in the dtype that mmopt's run does."""
     torch.manual_seed(0)
-    make, dtype = language_model(tiny_gpt.TinyGPT(512, 4, 8), 16), getattr(torch, weights)
+    make, (dtype, options) = language_model(tiny_gpt.TinyGPT(512, 4, 8), 32), SMALL_RUNS[run]
 
     def ours(model):
-        return checked(mmopt.AdamW8bit(model.parameters(), 1e-4, clip_grad_norm=CLIP))
+        return checked(mmopt.AdamW8bit(model.parameters(), 1e-4, **options))
 
     theirs = partial(make, torch.float32, autocast=dtype == torch.bfloat16)
     makers = {"mmopt": partial(make, dtype, ours), "torch fused": partial(theirs, torch_adamw)}

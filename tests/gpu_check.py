@@ -73,10 +73,11 @@ PARTS = {
     "racecheck": sanitized("racecheck", "cuda"),
     "table": Part(150, [sys.executable, "bench/gpu_table.py"], is_timed=True),
     "graphed": timed(60, "bench", "test_graphed.py"),
+    "memory": timed(150, "bench/test_memory.py", "not quality"),
     "more-adamw": timed(400, "bench", "test_adamw.py"),
-    "other-benchmarks": timed(400, "bench", "not test_adamw.py and not test_graphed.py"),
+    "other-benchmarks": timed(400, "bench", "not (test_adamw or test_graphed or test_memory)"),
 }
-BY_DEFAULT = ["build", *list(PARTS)[:-2]]
+BY_DEFAULT = ["build", *list(PARTS)[:-3]]
 
 
 def wait_for(process, seconds):
