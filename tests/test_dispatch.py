@@ -94,9 +94,11 @@ def test_mistakes_in_a_rule_are_named(message, formula):
 
 
 def test_imports_point_one_way():
-    order = ["rules", "plan", "codegen", "backend", "step", "optim", "population", "cli"]
+    order = "torch_private rules plan codegen fallback engine optim stack population graphs cli"
+    order = order.split()
     for path in (ROOT / "mmopt").glob("*/**/*.py"):
         package = path.relative_to(ROOT / "mmopt").parts[:-1]
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == len(package) + 1:
-                assert order.index(node.module.partition(".")[0]) < order.index(package[0]), path
+                for name in [node.module] if node.module else [n.name for n in node.names]:
+                    assert order.index(name.partition(".")[0]) < order.index(package[0]), path

@@ -43,6 +43,7 @@ UPDATE, MEASURE, POOL_GRADS, POOL_WEIGHTS = map(tl.constexpr, range(4))
 def _store_sums(
     bucket: Bucket,
     member: tl.tensor,
+    steps: tl.tensor,
     terms: "tuple[tl.tensor, ...]",
     at: Elements,
     SPEC: tl.constexpr,
@@ -51,7 +52,7 @@ def _store_sums(
     out = doubles(bucket.launch, col.LAUNCH.PARTIALS) + tl.load(row + col.MEMBER.FIRST_PARTIAL)
     tiles = tl.cdiv(tl.load(bucket.tasks + col.TASK.NUMEL), SPEC.span)
     for number in tl.static_range(tl.constexpr(SPEC.sums)):
-        total = tl.sum(tl.where(at.in_range, terms[number], 0.0))
+        total = tl.sum(tl.where(at.in_range & steps, terms[number], 0.0))
         tl.store(out + number * tiles + at.first // SPEC.span, total.to(tl.float64))
 
 
@@ -101,7 +102,7 @@ def _step(
         x = (x[0], blend(x[1], target, factor(m, col.FACTORS.SHARE, SPEC))) + x[2:]  # noqa: RUF005
     results = RULE(x, factors_of(m.task, SPEC) + col.FACTORS.WIDTH)
     if PASS == MEASURE:
-        _store_sums(bucket, start, results, at, SPEC)
+        _store_sums(bucket, start, has(m, col.FLAGS.STEPS), results, at, SPEC)
     else:
         store_state(m, results, at, SPEC, ALIGNED)
         if SPEC.syncs and IN_REGISTERS:
@@ -226,7 +227,7 @@ def tile_kernel(
             SPEC,
             True,
         )
-    elif found.present != 0:
+    elif (found.present != 0) | (PASS == MEASURE):  # An idle tensor's sums must become 0.
         done = count * 0
         while done < count:
             at = _elements(first + done, count - done, SPEC.piece, SPEC)
