@@ -71,6 +71,8 @@ add_instruction_set(baseline)
 # Sanitizers see every access of the baseline build, but not the masked ones of AVX-512.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND NOT MMOPT_CHECKED)
   target_compile_definitions(common INTERFACE $<$<COMPILE_LANGUAGE:CXX>:MMOPT_X86>)
+  # Every x86-64 CPU runs or ignores PREFETCHW, but the compiler has to be told.
+  set_property(SOURCE csrc/guard/guard.cpp PROPERTY COMPILE_OPTIONS -mprfchw)
   add_instruction_set(avx2 -mavx2)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
