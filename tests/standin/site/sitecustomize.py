@@ -1,8 +1,10 @@
 """Python imports this as it starts, so every process under the stand-in gets its Python half."""
 
+import atexit
 import importlib
 import importlib.util
 import sys
+import time
 
 
 class Followers:
@@ -28,4 +30,7 @@ class Followers:
         return spec
 
 
+# After a backward pass, torch's thread for the device needs the GIL once more. It aborts the
+# process if Python has begun to exit by then, which is likely where kernels take no time.
+atexit.register(time.sleep, 0.05)
 sys.meta_path.insert(0, Followers({"torch": "standin.operators", "mmopt": "standin.kernels"}))
