@@ -31,7 +31,7 @@ class _Keywords(TypedDict, total=False):
     master_weights: bool
     state_dtype: torch.dtype | str | None
     ema_decay: float | None
-    clip_spikes: str
+    clip_spikes: float | Literal["auto"] | None
     offload_state: bool
 
 class A2GradExp(FromTorchOptimizer):

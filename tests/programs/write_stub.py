@@ -35,6 +35,8 @@ def type_of(rule, parameter):
     declared = next((p.annotation for p in rule.parameters if p.name == name), None)
     if get_origin(declared) is Literal:
         return str(declared).removeprefix("typing.")
+    if name == "clip_spikes":
+        return 'float | Literal["auto"] | None'
     if isinstance(default, bool | str):
         return type(default).__name__
     if isinstance(default, tuple):
