@@ -170,7 +170,7 @@ def strict_dynamo() -> Any:
         "trace_numpy": False,  # or NumPy's generator would be replaced by torch's
         "recompile_limit": 64,
     }
-    if hasattr(torch._dynamo.config, "ignore_logging_functions"):  # torch 2.11 has none
+    if torch.__version__ >= "2.12":  # With this setting, 2.11 logs an error at each capture.
         # transformers adds this method, and calls it in the forward pass.
         settings["ignore_logging_functions"] = {getattr(logging.Logger, "warning_once", None)}
     return torch._dynamo.config.patch(settings)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import logging
 import subprocess
 import sys
 import warnings
@@ -274,6 +275,15 @@ def test_memory_that_somebody_else_took_is_not_taken_back():
     flat.zero_()
     assert not stack(vectors()).any()
     assert stack.fallback is None
+
+
+def test_a_capture_beside_transformers_logs_no_error(caplog, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "handlers", [caplog.handler])
+    stack, _ = twins(plain)
+    stack(vectors())
+    assert stack.fallback is None
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 def test_a_dropped_stack_is_freed_without_the_cycle_collector():
