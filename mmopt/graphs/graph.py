@@ -51,11 +51,20 @@ def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             yield
+            graph.capture_end()
         except BaseException:
-            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-                graph.capture_end()
+            _abandon(graph)
             raise
-        graph.capture_end()
+
+
+def _abandon(graph: torch.cuda.CUDAGraph) -> None:
+    with warnings.catch_warnings(action="ignore"):  # torch warns of an empty graph.
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # On torch 2.11 the GPU's generator refuses to draw until a capture has ended well.
+            (empty := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+            empty.capture_end()
 
 
 class Graph:
