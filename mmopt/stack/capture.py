@@ -1,6 +1,7 @@
 """Has Dynamo turn one member's forward pass into a graph, and later vouch that it still is."""
 
 import itertools
+import re
 import threading
 import types
 import warnings
@@ -123,6 +124,8 @@ def _explained(error: Exception, member: nn.Module) -> Unbatchable:
     if _SIDE_EFFECTS in text:
         changed = text.partition("double check: ")[2].replace("L['member']", "self")
         return Unbatchable(f"{place} changes {changed}: keep that state outside the members")
+    if reason := re.search(r"Reason: (.+?)\.?(\. |$)", str(error), re.MULTILINE):
+        text = reason[1]  # The first line then says only that a call is not supported.
     if frames := getattr(error, "real_stack", None):
         place += f", at `{frames[-1].line}` in {Path(frames[-1].filename).name},"
     return Unbatchable(
