@@ -131,8 +131,8 @@ def test_a_long_run_keeps_its_plan_and_its_memory(steps):
         return tracemalloc.get_traced_memory()[0], optimizer._engine.plan
 
     tracemalloc.start()
-    try:
-        (early, first_plan), (late, last_plan) = advance(1500), advance(steps)
+    try:  # The first steps fill Python's free lists, which keep 2,000 tuples of each size.
+        (early, first_plan), (late, last_plan) = advance(2500), advance(steps)
     finally:
         tracemalloc.stop()
     assert last_plan is first_plan
