@@ -16,7 +16,7 @@ def table_bytes(optimizer):
     plan = plan_of(optimizer)
     spaces = [space for program in plan.cache.values() for space in program.workspaces.values()]
     tables = [table for space in spaces for table in space.tables]
-    return plan.args.rows.nbytes + plan.sources.nbytes + sum(table.nbytes for table in tables)
+    return plan.args.rows.nbytes + sum(table.nbytes for table in tables)
 
 
 @pytest.mark.parametrize(

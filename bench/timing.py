@@ -66,7 +66,7 @@ def plan_of(optimizer):
 
 def assert_backend(optimizer, backend=DEVICE):
     """The native backends are named as their devices are."""
-    assert plan_of(optimizer).backends() == {backend}
+    assert optimizer.backends_used == {backend}
 
 
 def host_seconds(optimizer):
