@@ -23,7 +23,8 @@ def linear(size: int, input: Operand, weight: Any, bias: Any = None) -> Any:
     weight, bias = rows_of(size, weight), None if bias is None else rows_of(size, bias)
     if weight.dim() != 3 or (bias is not None and bias.dim() != 2):
         return None
-    if inputs.dim() == 3:
+    # Inductor would copy activations to undo the two transposes.
+    if inputs.dim() == 3 and not torch.compiler.is_compiling():
         return times_columns(weight, inputs.mT, bias).mT
     rows = inputs.reshape(len(inputs), inputs.shape[1:-1].numel(), inputs.shape[-1])
     outputs = _Linear.apply(*_autocast(rows, weight, bias), True)
