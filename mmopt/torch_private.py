@@ -5,8 +5,8 @@ Each is looked up only when it is needed, so a rename in torch cannot break `imp
 
 import logging
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -122,6 +122,13 @@ def disabled_torch_function() -> Any:
 def without_subclass_overrides() -> Any:
     """Skips `__torch_function__`. With no compiler, a Stack's step takes twice as long without."""
     return getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)()
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """For a finalizer, which may run while a compiler traces. Its gradients would be lost."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -16,6 +16,7 @@ import pytest
 import torch
 from test_stack import Custom, check_pass, cnn, custom, images, in_loop, mlp, twins, vectors
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -284,6 +285,17 @@ def test_a_capture_beside_transformers_logs_no_error(caplog, monkeypatch):
     stack(vectors())
     assert stack.fallback is None
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
+def test_members_keep_their_gradients_if_the_stack_is_collected_in_a_trace():
+    stack, looped = twins(mlp)
+    stack(batch := vectors()).sum().backward()
+    in_loop(looped, batch).sum().backward()
+    params = list(stack.parameters())
+    with FakeTensorMode():
+        del stack
+    assert {type(param) for param in params} == {nn.Parameter}
+    assert_close([param.grad for param in params], [param.grad for param in looped.parameters()])
 
 
 def test_a_dropped_stack_is_freed_without_the_cycle_collector():

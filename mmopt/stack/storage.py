@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..torch_private import without_modes
 from .columns import Column, is_dense
 from .stamps import stamp_contents
 
@@ -70,7 +71,8 @@ class Storage:
     def __del__(self, is_exiting: Any = sys.is_finalizing) -> None:
         """Members and columns refer to each other, and would wait for the cycle collector."""
         for column in () if is_exiting() else self._columns:
-            column.dissolve()
+            with without_modes():
+                column.dissolve()
 
     def restack(self, members: Iterable[nn.Module]) -> None:
         old = {id(column.members[0]): column for column in self._columns}
