@@ -1,12 +1,13 @@
 """Sums that neither lose digits nor overflow, and whose bits do not depend on the thread count."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..plan.tensors import flat, is_dense, is_plain, widest_dtype, working_dtype
+from ..plan.tensors import flat, is_dense, is_plain, is_plain_type, working_dtype
 from .bundle import pieces
 
 _SERIAL = 1 << 14
@@ -23,11 +24,25 @@ def stable_sum(values: Tensor) -> Tensor:
     return stable_sum(rows.unflatten(-1, (-1, 4096)).sum(-1)) + rest.sum(-1)
 
 
-def norms(grads: Sequence[Tensor]) -> Tensor:
-    """The norm of each of these tensors, which lie on one device."""
-    on_cpu, dtype = grads[0].is_cpu, widest_dtype(grads[0].device)
-    parts = [_partial_norms(grad) if on_cpu and grad.numel() > _SERIAL else grad for grad in grads]
-    return torch.stack(torch._foreach_norm(parts, 2, dtype))
+def cheapest_parts(grads: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Tensors with the same total norm as these, which lie on one device.
+
+    On a CPU a call costs more than a small copy, so small tensors of one shape are stacked.
+    """
+    if not grads[0].is_cpu:
+        return grads
+    alike, parts = defaultdict(list), list[Tensor]()
+    for grad in grads:
+        alike[grad.shape, grad.dtype, type(grad)].append(grad)
+    for (shape, _, kind), same in alike.items():
+        most = _SERIAL // max(1, shape.numel())
+        if most == 0:
+            parts += map(_partial_norms, same)
+        elif most == 1 or len(same) == 1 or not is_plain_type(kind):
+            parts += same
+        else:
+            parts += [torch.stack(same[at : at + most]) for at in range(0, len(same), most)]
+    return parts
 
 
 def _partial_norms(grad: Tensor) -> Tensor:

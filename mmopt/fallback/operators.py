@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from ..plan.layout import Rates
 from ..plan.plan import LaunchClass
 from ..plan.storage import COUNT
-from ..plan.tensors import is_plain, is_sharded
+from ..plan.tensors import is_plain, is_plain_type, is_sharded
 from ..rules.adam import adam, adamw
 from ..rules.definition import Group, Rule
 from ..rules.momentum import sgd
@@ -85,18 +87,17 @@ def _step_list(members: list[Member]) -> list[Member]:
     # The operators would scale gradients in place, so they get copies, a bounded number at a time.
     limit = piece_size(kind.device) * (1 if kind.device.type == "cpu" else 8) if factors else 2**62
     keys = ["param", "grad", *(slot.key for slot in kind.rule.slots if slot.exists(options))]
-    taken, left = list[Member](), list[Member]()
-    for member in members:
-        tensors, grad = member.tensors, member.tensors["grad"]
-        fits = grad is not None and grad.dtype is torch.float32 and not member.rows
-        fits = fits and (grad.numel() <= limit or grad.is_cuda) and is_plain(grad)
-        fits = fits and (kind.rule is sgd or tensors[COUNT].dtype is torch.float32)
-        fits = (
-            fits
-            and is_plain(tensors["param"])
-            and all(tensors[key].is_contiguous() for key in keys)
-        )
-        (taken if fits and not is_sharded(member.owner) else left).append(member)
+    keys += [] if kind.rule is sgd else [COUNT]
+    taken = [
+        member
+        for member in members
+        if (grad := member.tensors["grad"]) is not None
+        and (grad.numel() <= limit or grad.is_cuda)
+        and not (member.rows or is_sharded(member.owner))
+    ]
+    tensors_of = itemgetter(*keys)
+    if not _are_raw_float32([each for member in taken for each in tensors_of(member.tensors)]):
+        taken = [member for member in taken if _are_raw_float32(tensors_of(member.tensors))]
 
     active, lr = flags.active, numbers.lr
     more = {"lr": lr.float() if isinstance(lr, Tensor) else lr}
@@ -106,11 +107,21 @@ def _step_list(members: list[Member]) -> list[Member]:
         lists: list[Any] = [[member.tensors[key] for member in run] for key in keys]
         for factor in factors:
             lists[1] = torch._foreach_mul(lists[1], factor)
-        counts = None if kind.rule is sgd else [member.tensors[COUNT] for member in run]
+        counts = None if kind.rule is sgd else lists.pop()
         if counts:
             torch._foreach_add_(counts, one, alpha=1)
         _call(operator, options, lists, counts, **more)
-    return left
+    return list(filterfalse(set(taken).__contains__, members))
+
+
+def _are_raw_float32(tensors: Sequence[Tensor]) -> bool:
+    """The operators walk raw memory, and do not check that their operands lie alike."""
+    return (
+        all(map(is_plain_type, set(map(type, tensors))))
+        and set(map(attrgetter("dtype"), tensors)) <= {torch.float32}
+        and all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+    )
 
 
 def _is_float32(kind: LaunchClass) -> bool:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,12 +14,12 @@ from ..plan.interface import Buckets, Launch, Stage
 from ..plan.layout import NoGrad, Phase, Scaling, TensorRow
 from ..plan.plan import Indices, Plan
 from ..plan.structure import StepInputs
-from ..plan.tensors import converted, is_plain_type, is_sharded
+from ..plan.tensors import converted, is_plain_type, is_sharded, widest_dtype
 from ..plan.workspace import Workspace
 from ..torch_private import without_subclass_overrides
 from .decide import Policy
 from .member import Member, OptionSet
-from .norm import norms, stable_sum
+from .norm import cheapest_parts, stable_sum
 from .work import TorchWork
 
 _IDLE, _FROZEN = int(NoGrad.IDLE), int(NoGrad.FROZEN)
@@ -88,11 +89,12 @@ class TorchPartition:
             if (grad := member.tensors["grad"]) is not None:
                 by_device[member.launch_class.device][member.option_set.model].append(grad)
         totals, scale = self.squares.zero_().unbind(), self.policy.numbers[Scaling.GRAD_SCALE]
-        for by_model in by_device.values():
-            found = norms([grad for grads in by_model.values() for grad in grads])
-            squares = (converted(found, self.squares.device, torch.float64) / scale).square_()
-            parts = squares.split([len(grads) for grads in by_model.values()])
-            torch._foreach_add_([totals[model] for model in by_model], list(map(stable_sum, parts)))
+        for device, by_model in by_device.items():
+            parts = list(map(cheapest_parts, by_model.values()))
+            norms = torch.stack(torch._foreach_norm(list(chain(*parts)), 2, widest_dtype(device)))
+            squares = (converted(norms, self.squares.device, torch.float64) / scale).square_()
+            sums = list(map(stable_sum, squares.split(list(map(len, parts)))))
+            torch._foreach_add_([totals[model] for model in by_model], sums)
 
     def decide(self, phases: int) -> list[Launch]:
         if phases & Phase.DECIDE:

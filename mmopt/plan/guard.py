@@ -6,10 +6,10 @@ compares a signature of each tensor with the last one, and leaves any change to 
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
-from operator import attrgetter, methodcaller
+from operator import attrgetter, is_, methodcaller
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..torch_private import without_subclass_overrides
 from .args import StepArgs
@@ -98,14 +98,14 @@ def _signature(
     if not all(map(is_plain_type, set(map(type, tensors := kept + given)))):
         return None
     try:
-        # Gradients are new at each step, so their addresses say nothing.
-        if not all(map(has_memory, given)):
-            return None
         # Hashes, since thousands of live tuples would set off Python's garbage collector.
         return [
             list(map(hash, map(_SHAPE_AND_DTYPE, tensors))),
             list(map(hash, map(Tensor.stride, tensors))),
             list(map(Tensor.data_ptr, kept)),
+            # Gradients are new at each step, so their addresses say nothing.
+            list(map(Tensor.storage_offset, given)),
+            list(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, given))),
             list(map(hash, map(tuple, states))),
             [param.requires_grad for param in params],
             [grad is not None and grad.device for grad in grads],
@@ -220,7 +220,7 @@ class Guard:
         numbers: list[float] = [0, 0]
         moves: list[bool] = []
         for (options, reader), (start, end, _) in zip(sets, self._option_sets, strict=True):
-            if any(other is not options for other in inputs.options[start:end]):
+            if not all(map(is_, inputs.options[start:end], repeat(options))):
                 return None
             first = len(numbers)
             for index, spec in enumerate(reader.numbers, first):
