@@ -1,10 +1,11 @@
 """Compares the live tensors with the plan, and writes their addresses into the step's arguments.
 
-csrc/guard/guard.cpp does this ten times faster. This version serves installs with no compiler: it
+csrc/guard/guard.cpp does this four times faster. This version serves installs with no compiler: it
 compares a signature of each tensor with the last one, and leaves any change to the slow path.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import chain, repeat
 from operator import attrgetter, is_, methodcaller
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from .tensors import FORMATS, has_memory, is_plain_type, is_sharded, local, plac
 _GRAD, _WRITES_GRAD, _RULE = map(int, (Need.GRAD, Need.WRITES_GRAD, Need.RULE))
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 _MOVES_IDLE = Need.SYNC | Need.SLOW
+_IN_STATE = Need.RULE | Need.MASTER | Need.AVERAGE | Need.SLOW
 
 
 class Kind(NamedTuple):
@@ -89,9 +91,12 @@ def _address(tensor: Any) -> int:
         return 0
 
 
-def _signature(
-    params: list[Tensor], states: list[Any], values: list[Any], grads: Grads
-) -> list[Any] | None:
+def _data_ptr(grad: Tensor) -> int:
+    """A sparse gradient has none. The slow path takes it away from the kernels."""
+    return 0 if grad.is_sparse else local(grad).data_ptr()
+
+
+def _signature(params: list[Tensor], values: list[Any], grads: Grads) -> list[Any] | None:
     """Of all tensors at once, with no Python for each. None if any is out of the ordinary."""
     given = [grad for grad in grads if grad is not None]
     kept = params + values
@@ -102,29 +107,42 @@ def _signature(
         return [
             list(map(hash, map(_SHAPE_AND_DTYPE, tensors))),
             list(map(hash, map(Tensor.stride, tensors))),
+            list(map(Tensor.is_neg, params + given)),
             list(map(Tensor.data_ptr, kept)),
-            # Gradients are new at each step, so their addresses say nothing.
+            [param.requires_grad for param in params],
+            # Gradients are new at each step, so it only matters that they have enough memory.
+            [grad is not None and grad.data_ptr() != 0 and grad.device for grad in grads],
             list(map(Tensor.storage_offset, given)),
             list(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, given))),
-            list(map(hash, map(tuple, states))),
-            [param.requires_grad for param in params],
-            [grad is not None and grad.device for grad in grads],
         ]
     except RuntimeError:  # A sparse tensor has no address.
         return None
+
+
+@dataclass
+class _Walk:
+    """What a look at each tensor has found. It holds for as long as their signature does."""
+
+    cells: list[int]
+    """The column `TensorRow.GRAD`, without the addresses."""
+    suspects: list[int] = field(default_factory=list)
+    fused: list[int] = field(default_factory=list)
+    moved: list[int] = field(default_factory=list)
+    """The positions that kernels take, and those of them whose weights they write."""
+    mixed_grads: bool = False
 
 
 class Guard:
     def __init__(self, spec: GuardSpec, params: Sequence[Tensor]) -> None:
         self._spec, self._ids = spec, list(map(id, params))
         self._layouts = list(map(describe, params))
-        self._signatures: list[Any] = [None] * len(params)
+        self._checked: list[Any] = [None] * len(params)
+        """By position: its tensors as the slow path last found them."""
+        self._passed: dict[int, tuple[Any, _Walk]] = {}
+        """For each `needs`: a signature, and its walk, which found no suspect."""
         self._spans: list[list[tuple[int, int, int]]] = [[] for _ in params]
         self._switches: list[list[int]] | None = None
         self._known_apart: Any = None
-        self._has_kernels = any(kind.fused for kind in spec.kinds)
-        self._passed: dict[int, tuple[list[Any], list[int]]] = {}
-        """Without kernels, for each `needs`: a signature that passed, and its column of GRAD."""
         ends = [*spec.option_starts[1:], len(params)]
         self._option_sets = list(zip(spec.option_starts, ends, spec.readers, strict=False))
         spec.args.rows[:, TensorRow.NUMEL] = [
@@ -134,79 +152,87 @@ class Guard:
 
     def read(self, inputs: StepInputs, needs: int, checked: bool) -> GuardResult | None:
         """None if the plan is outdated. `checked` says that the slow path has just run."""
-        params, spec = inputs.params, self._spec
+        params, on_device = inputs.params, list[tuple[int, Tensor]]()
         grads = inputs.unstacked().grads or [param.grad for param in params]
-        on_device: list[tuple[int, Tensor]] = []
         if list(map(id, params)) != self._ids or not (moves := self._options(inputs, on_device)):
             return None
+        states = list(map(inputs.state.get, params, repeat({})))
+        values = list(chain.from_iterable(map(methodcaller("values"), states)))
+        with without_subclass_overrides():
+            tensors = _signature(params, values, grads)
+        signature = tensors, list(map(hash, map(tuple, states))), moves
+        passed, walk = self._passed.get(needs, (None, None))
+        if walk is None or signature != passed:
+            if (walk := self._walk(params, grads, states, moves, needs, checked)) is None:
+                return None
+            if tensors and not (checked or walk.suspects):
+                self._passed[needs] = signature, walk
+
+        grads = [grad if cell >= 0 else None for grad, cell in zip(grads, walk.cells, strict=True)]
+        fused_grads = {at: grad for at in walk.fused if (grad := grads[at]) is not None}
+        self._write_grads(walk.cells, fused_grads)
+        written_grads = fused_grads if needs & _WRITES_GRAD else {}
+        written = [*map(params.__getitem__, walk.moved), *written_grads.values()]
+        written += [local(tensor) for tensor in written if is_sharded(tensor)]
+        overlapping = self._overlapping(walk.fused if needs & _IN_STATE else [], written_grads)
+        return GuardResult(
+            walk.suspects, [], overlapping, grads, values, written, on_device, walk.mixed_grads
+        )
+
+    def _walk(
+        self,
+        params: list[Tensor],
+        grads: Grads,
+        states: list[Any],
+        moves: list[bool],
+        needs: int,
+        checked: bool,
+    ) -> _Walk | None:
+        spec, walk = self._spec, _Walk([int(NoGrad.IDLE)] * len(params))
         idle_needs = 0 if needs & Need.ONLY_WITH_GRAD else needs
-        found = GuardResult([], [], [], list(grads), [], [], on_device, False)
-        whole = None
-        if not self._has_kernels:
-            states = list(map(inputs.state.get, params, repeat({})))
-            values = list(chain.from_iterable(map(methodcaller("values"), states)))
-            with without_subclass_overrides():
-                whole = _signature(params, states, values, grads)
-        if whole and (passed := self._passed.get(needs)) and whole == passed[0]:
-            self._write_grads(passed[1])
-            kept = [
-                grad if needs & _GRAD and cell >= 0 else None
-                for grad, cell in zip(grads, passed[1], strict=True)
-            ]
-            return found._replace(grads=kept, state_tensors=values)
-        cells, visited, mixed = [int(NoGrad.IDLE)] * len(params), [], False
         for at, (param, grad, kind) in enumerate(zip(params, grads, spec.kind_of, strict=True)):
-            trainable, visits = (
-                grad is not None or param.requires_grad,
-                spec.visits[at] & idle_needs,
-            )
-            if not needs & _GRAD or kind == Unplaced.REPEATED:
-                grad = found.grads[at] = None
+            trainable = grad is not None or param.requires_grad
+            grad, visits = grad if needs & _GRAD else None, spec.visits[at] & idle_needs
             if (grad is None and not visits) or kind == Unplaced.REPEATED:
                 continue
             if describe(param) != self._layouts[at] or (kind == Unplaced.FROZEN and trainable):
                 return None
+            walk.cells[at] = walk.cells[at] if grad is None else 0
             if kind < 0:
                 if kind == Unplaced.UNUSABLE and (grad is not None or visits & Need.SYNC):
-                    found.suspects.append(at)
+                    walk.suspects.append(at)
                 continue
             fused, entries = spec.kinds[kind]
-            read, state = needs if grad is not None else needs & ~_RULE, inputs.state.get(param, {})
-            values = [state.get(entry.key) if entry.serves & read else None for entry in entries]
-            found.state_tensors.extend(values)
-            address = 0 if grad is None else _address(grad)
-            signature = [read, trainable, own := _address(param), layout_of(grad)]
-            signature += [v is not None and (layout_of(v), _address(v)) for v in values]
-            if signature != self._signatures[at] or (own <= 0 if grad is None else not address):
+            read = needs if grad is not None else needs & ~_RULE
+            values = [states[at].get(e.key) if e.serves & read else None for e in entries]
+            found = [read, trainable, own := _address(param), layout_of(grad)]
+            found += [value is not None and (layout_of(value), _address(value)) for value in values]
+            if found != self._checked[at] or (own <= 0 if grad is None else not _address(grad)):
                 if not checked:
-                    found.suspects.append(at)
+                    walk.suspects.append(at)
                     continue
-                self._signatures[at], self._known_apart = signature, None
+                self._checked[at] = found
                 if fused:
                     self._bind(at, param, entries, values)
-            cells[at] = 0 if grad is not None else NoGrad.TRAINABLE if trainable else NoGrad.FROZEN
+            if grad is None:
+                walk.cells[at] = NoGrad.TRAINABLE if trainable else NoGrad.FROZEN
             if fused:
-                visited.append(at)
-                if grad is not None and grad.dtype in FORMATS:
-                    cells[at] = max(address, 0) | FORMATS[grad.dtype] << FORMAT_SHIFT
-                    mixed |= grad.dtype != param.dtype
-                    if needs & _WRITES_GRAD:
-                        found.written.extend((grad, local(grad)))
-                is_moved = (grad is not None and needs & _RULE) or visits & _MOVES_IDLE
+                walk.fused.append(at)
+                if grad is not None:
+                    walk.cells[at] = FORMATS.get(grad.dtype, 0) << FORMAT_SHIFT
+                    walk.mixed_grads |= grad.dtype != param.dtype
+                is_moved = read & _RULE or visits & _MOVES_IDLE
                 if is_moved and trainable and (moves[at] or needs & Need.ANY_RATE):
-                    found.written.extend((param, local(param)) if is_sharded(param) else (param,))
-        self._write_grads(cells)
-        if whole and not (checked or found.suspects):
-            self._passed[needs] = whole, cells
-        if needs & _WRITES_GRAD or visited != self._known_apart:
-            found.overlapping.extend(self._overlapping(visited, found.grads, needs))
-            self._known_apart = None if found.overlapping else visited
-        return found._replace(mixed_grads=mixed)
+                    walk.moved.append(at)
+        return walk
 
-    def _write_grads(self, cells: list[int]) -> None:
+    def _write_grads(self, cells: list[int], fused: dict[int, Tensor]) -> None:
         rows, models = self._spec.args.rows, self._spec.args.models
-        rows[:, TensorRow.GRAD], models[:, ModelArgs.HAS_GRAD] = cells, 0
-        models[rows[rows[:, TensorRow.GRAD] >= 0, TensorRow.MODEL], ModelArgs.HAS_GRAD] = 1
+        column = rows[:, TensorRow.GRAD]
+        column[:], models[:, ModelArgs.HAS_GRAD] = cells, 0
+        if fused:
+            column[list(fused)] |= [_data_ptr(grad) for grad in fused.values()]
+        models[rows[column >= 0, TensorRow.MODEL], ModelArgs.HAS_GRAD] = 1
 
     def _options(
         self, inputs: StepInputs, on_device: list[tuple[int, Tensor]]
@@ -244,18 +270,22 @@ class Guard:
                     address | (Format.FLOAT64 if array.itemsize == 8 else form) << FORMAT_SHIFT
                 )
                 spans += [(address, address + array.nbytes, at)] if address else []
-        self._spans[at] = spans
+        self._spans[at], self._known_apart = spans, None
+        self._passed.clear()  # They hold only with the rows that their walks left.
 
-    def _overlapping(self, visited: list[int], grads: Grads, needs: int) -> Iterator[int]:
-        spans = [
-            span for at in visited for span in self._spans[at] if needs & ~_WRITES_GRAD & ~_GRAD
-        ]
-        for at in visited if needs & _WRITES_GRAD else ():
-            if (grad := grads[at]) is not None and (address := _address(grad)) > 0:
+    def _overlapping(self, positions: list[int], grads: dict[int, Tensor]) -> list[int]:
+        """Among the weights and state at these positions, and these gradients."""
+        if not grads and positions == self._known_apart:
+            return []
+        spans = [span for at in positions for span in self._spans[at]]
+        for at, grad in grads.items():
+            if address := _data_ptr(grad):
                 spans.append((address, address + local(grad).nbytes, at))
-        furthest, holder = 0, -1
+        found, furthest, holder = [], 0, -1
         for begin, end, at in sorted(spans):
             if begin < furthest:
-                yield from (at, holder)
+                found += [at, holder]
             if end > furthest:
                 furthest, holder = end, at
+        self._known_apart = None if found else positions
+        return found

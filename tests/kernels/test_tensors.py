@@ -69,10 +69,10 @@ def test_a_gradient_laid_out_unlike_its_parameter(target, layout, shape):
     (a, _), optimizer = population(target, [shape], count=2, **COUPLED)
 
     def edit(step):
-        if step != 1:
+        if step in (0, 4, 5):  # In between, the guard comes to expect the usual.
             a[0].grad = GRADIENTS[layout](a[0].grad)
 
-    run_beside_reference(optimizer, edit=edit)
+    run_beside_reference(optimizer, steps=6, edit=edit)
 
 
 def test_a_parameter_with_gaps(target):
@@ -257,7 +257,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_next_step_uses_live_values(target, change):
     params = make_params([(4, 6), (5,)], target.device)
-    run_beside_reference(optimizer := adamw(params, target, clip_grad_norm=1), steps=2)
+    run_beside_reference(optimizer := adamw(params, target, clip_grad_norm=1), steps=3)
     old = CHANGES[change](optimizer, params[0])
     kept = None if old is None else old.detach().clone()
     for group in optimizer.param_groups:
@@ -278,10 +278,11 @@ DAMAGE = {
 }
 
 
+@pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("message", DAMAGE)
-def test_bad_state_raises_before_any_write(target, message):
+def test_bad_state_raises_before_any_write(target, message, steps):
     first, last = params = make_params([(4,), (5,)], target.device)
-    run_beside_reference(optimizer := adamw(params, target), steps=1)
+    run_beside_reference(optimizer := adamw(params, target), steps)
     DAMAGE[message](optimizer.state[last], last)
     watched = [first, last, *optimizer.state[first].values()]
     before = [tensor.detach().clone() for tensor in watched]
@@ -298,6 +299,16 @@ def test_backward_through_an_old_graph_raises(target):
     for graph in graphs:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             graph.backward()
+
+
+def test_versions_follow_a_rate_that_was_zero_for_a_while(target):
+    optimizer = adamw(params := make_params([(3,)], target.device), target, lr=0.0)
+    run_beside_reference(optimizer)
+    graph = (params[0] * params[0]).sum()
+    optimizer.param_groups[0]["lr"] = 0.1
+    check_one_step(optimizer)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        graph.backward()
 
 
 def test_offsets_beyond_32_bits(target, monkeypatch):
@@ -385,7 +396,8 @@ def test_a_freed_peer_raises_only_when_a_sync_needs_it(target):
     assert (optimizer.step_count, torch.equal(a[0], before)) == (2, True)
 
 
-@pytest.mark.parametrize(("calls", "bytes_left"), [(0, 0), (0, 4 * 19), (1, 0), (1, 4 * 19)])
+@pytest.mark.parametrize("bytes_left", [0, 4 * 19])
+@pytest.mark.parametrize("calls", [0, 1, 4])
 @pytest.mark.parametrize("kind", ["step", "clip", "window"])
 @pytest.mark.parametrize("offset", [0, 16])
 def test_a_gradient_whose_buffer_was_freed_or_shrunk_raises(
