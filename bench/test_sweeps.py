@@ -55,12 +55,11 @@ def test_copy_model(record):
     steps = {
         "copy_model": lambda: run.optimizer.copy_model("0", "1"),
         "the optimizer's step": other.optimizer.step,
-        "a whole step": other.step,
     }
     times = in_turn(steps, 201, warm=True)
     run.step()
     assert run.weight("1").equal(run.weight("0")) and not run.weight("2").equal(run.weight("0"))
-    record(times, (1, 1), "a whole step")
+    record(times, (1, 1), "the optimizer's step")
 
 
 def test_replacing_a_member(record):
