@@ -29,10 +29,14 @@ T* table(py::handle args, const char* name) {
   return static_cast<T*>(py::buffer(args.attr(name)).request().ptr);
 }
 
-py::handle item(const py::list& list, size_t index) {
-  if (index >= list.size()) throw py::index_error("a step's lists differ in length");
+inline py::handle item(py::handle list, Py_ssize_t index) {
+  if (index >= PyList_GET_SIZE(list.ptr()))
+    throw py::index_error("a step's lists differ in length");
   return PyList_GET_ITEM(list.ptr(), index);
 }
+
+// Null for None.
+py::object optional_list(py::object list) { return list.is_none() ? py::object() : py::list(list); }
 
 class Guard {
  public:
@@ -71,7 +75,8 @@ class Guard {
 
   py::object read(py::handle inputs, int needs, bool checked) {
     const py::list params = inputs.attr("params"), options = inputs.attr("options");
-    Walk walk{inputs.attr("state"), inputs.attr("grads"), inputs.attr("grad_rows"), needs, checked};
+    Walk walk{inputs.attr("state"), optional_list(inputs.attr("grads")),
+              optional_list(inputs.attr("grad_rows")), needs, checked};
     if (!PyDict_Check(walk.state.ptr()))
       throw py::type_error("an optimizer's state must be a dict");
     if (params.size() != positions_.size() || !switches_hold(options)) return py::none();
@@ -88,11 +93,14 @@ class Guard {
       walk.moves =
           needs & Need::kAnyRate || rates[Rates::kLr].value * rates[Rates::kLrFactor].value;
       for (size_t at = option_starts_[set]; at < option_starts_[set + 1]; ++at) {
-        if (!item(options, at).is(own) || !visit({at, item(params, at)}, walk)) return py::none();
+        if (!item(options, at).is(own) || !visit(at, item(params, at), walk)) return py::none();
       }
     }
-    return result_type_(walk.suspects, walk.stateless, overlapping(), walk.grads,
-                        walk.state_tensors, walk.written, walk.on_device, walk.mixed_grads);
+    // After the slow path there is another read, which sees all the state.
+    const bool is_final = checked || (walk.suspects.empty() && walk.stateless.empty());
+    return result_type_(walk.suspects, walk.stateless, is_final ? overlapping() : py::list(),
+                        walk.grads, walk.state_tensors, walk.written, walk.on_device,
+                        walk.mixed_grads);
   }
 
  private:
@@ -170,20 +178,24 @@ class Guard {
   }
 
   // Returns false if the plan is outdated.
-  bool visit(Visit v, Walk& walk) {
-    const Position& position = positions_[v.at];
-    if (position.identity != v.param.ptr()) return false;
-    const py::object grad = walk.given_grads.is_none() ? tensors_.grad_of(v.param)
-                                                       : borrowed(item(walk.given_grads, v.at));
+  bool visit(size_t at, py::handle param, Walk& walk) {
+    const Position& position = positions_[at];
+    if (position.identity != param.ptr()) return false;
+    const py::object grad =
+        walk.given_grads ? borrowed(item(walk.given_grads, at)) : tensors_.grad_of(param);
     const bool is_first = position.kind != Unplaced::kRepeated;
     const bool has_grad = !grad.is_none() && walk.needs & Need::kGrad && is_first;
     const int visits =
         is_first && !(walk.needs & Need::kOnlyWithGrad) ? position.visits & walk.needs : 0;
-    PyList_SET_ITEM(walk.grads.ptr(), v.at,
-                    py::handle(has_grad ? grad.ptr() : Py_None).inc_ref().ptr());
-    row(v.at).grad = NoGrad::kIdle;
-    if (!has_grad && !visits) return true;
+    PyList_SET_ITEM(walk.grads.ptr(), at, Py_NewRef(has_grad ? grad.ptr() : Py_None));
+    row(at).grad = NoGrad::kIdle;
+    return !(has_grad || visits) || read_tensor({at, param}, grad, has_grad, visits, walk);
+  }
 
+  // It is kept out of line, so that the loop over tensors with no gradient stays short.
+  [[gnu::noinline]] bool read_tensor(Visit v, py::handle grad, bool has_grad, int visits,
+                                     Walk& walk) {
+    const Position& position = positions_[v.at];
     const bool trainable = !grad.is_none() || tensors_.requires_grad(v.param);
     if (describe_param(v) != position.layout) return false;
     if (position.kind == Unplaced::kFrozen) return !trainable;
@@ -212,7 +224,7 @@ class Guard {
 
   int64_t operand(const Visit& v, const dlpack::Tensor& array, int64_t format, bool written) {
     const int64_t bytes = array.numel() * array.bits / 8, address = bytes ? array.address() : 0;
-    if (written && bytes && v.fused) spans_.emplace_back() = {address, address + bytes, v.at};
+    if (written && bytes && v.fused) spans_.push_back({address, address + bytes, v.at});
     return address | format << kFormatShift;
   }
 
@@ -240,8 +252,7 @@ class Guard {
   bool read_grad(const Visit& v, py::handle grad, Walk& walk) {
     if (!tensors_.placed_alike(grad, v.param)) return false;
     const py::object local = tensors_.local_of(grad);
-    const int64_t index =
-        walk.grad_rows.is_none() ? -1 : PyLong_AsLongLong(item(walk.grad_rows, v.at).ptr());
+    const int64_t index = walk.grad_rows ? PyLong_AsLongLong(item(walk.grad_rows, v.at).ptr()) : -1;
     dlpack::Tensor view;
     const bool readable =
         index >= 0 ? describe_row(local, index, view)
@@ -256,6 +267,7 @@ class Guard {
 
   // State mostly lies in the order of the parameters, and a tensor's hash is Python code.
   py::object entries_of(py::handle param, Walk& walk) {
+    if (PyDict_GET_SIZE(walk.state.ptr()) == 0) return empty_;
     PyObject *key, *found;
     Py_ssize_t next = walk.next_state;
     if (PyDict_Next(walk.state.ptr(), &next, &key, &found) && key == param.ptr()) {

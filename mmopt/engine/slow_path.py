@@ -56,7 +56,7 @@ class SlowPath:
             if plan.classes[plan.class_of[at]].backend != "torch":
                 self._prepare_for_kernels(at, param, grad)
             if grad is None and not param.numel() and not inputs.state.get(param):
-                self.left_alone.append(at)  # It was offloaded, and state made now would not fit.
+                self.left_alone.append(at)  # It has no values now, and may get some later.
             elif reads_weights and (self._is_trainable(at) or inputs.state.get(param)):
                 sound.append(at)
         return sound

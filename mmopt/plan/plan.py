@@ -6,6 +6,7 @@ changes: when the guard finds it outdated, the engine makes another.
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import accumulate, compress
+from operator import is_not
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -84,9 +85,10 @@ class Plan:
         self.buffers = placing.buffers
 
         every = inputs.options
-        starts = [at for at in range(count) if not at or every[at] is not every[at - 1]]
+        is_start = list(map(is_not, every, [None, *every]))
+        starts = list(compress(range(count), is_start))
         option_sets = [every[at] for at in starts]
-        self.option_set_of: Indices = np.repeat(np.arange(len(starts)), np.diff([*starts, count]))
+        self.option_set_of: Indices = np.array(is_start, np.int64).cumsum() - 1
         self.declared_rules = list(map(structure.rule_of, option_sets))
         forms = fastest_forms(self.declared_rules, option_sets)
         self.rules = [forms[rule] for rule in self.declared_rules]
@@ -161,7 +163,7 @@ class Plan:
             for at, param in enumerate(params)
             if not (param.requires_grad or ids[at] in placing.trained or _is_in_use(inputs, at))
         }
-        unfused = {at for at, identity in enumerate(ids) if identity in placing.unfused}
+        unfused = set(compress(range(len(ids)), map(placing.unfused.__contains__, ids)))
         for bucket in self.buckets:
             # A frozen member counts in sync, and other ranks may train their members.
             if bucket.remote is not None or not frozen.issuperset(bucket.positions):
@@ -169,14 +171,17 @@ class Plan:
                 if not (unfused.isdisjoint(bucket.positions) and self._is_fusable(bucket, inputs)):
                     unfused.update(bucket.positions)
 
+        option_sets = self.option_set_of.tolist()
         keys: list[Any] = [
             (option_set, param.dtype, param.device, param.numel() < LEAST_CODED)
-            if _is_usual(param) and not self.rules[option_set].whole
+            if is_plain_type(type(param))
+            and param.layout is torch.strided
+            and param.is_contiguous()
             else at
-            for at, (param, option_set) in enumerate(
-                zip(params, self.option_set_of.tolist(), strict=True)
-            )
+            for at, param, option_set in zip(range(len(ids)), params, option_sets, strict=True)
         ]
+        if any(rule.whole for rule in self.rules):  # The state of such a rule depends on the shape.
+            unfused.update(at for at, number in enumerate(option_sets) if self.rules[number].whole)
         for at in unfused:
             keys[at] = at
         for at in frozen:
@@ -248,10 +253,6 @@ def _is_in_use(inputs: StepInputs, position: int) -> bool:
         return True
     entries: Any = _averages(inputs.options[position]) and inputs.state.get(param)
     return bool(entries and (AVERAGE in entries or entries.get(COUNT, 1)))
-
-
-def _is_usual(param: Tensor) -> bool:
-    return is_plain_type(type(param)) and param.layout is torch.strided and param.is_contiguous()
 
 
 def _suits_kernels(rule: Rule, options: Group, param: Tensor) -> bool:

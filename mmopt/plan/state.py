@@ -1,7 +1,8 @@
 """Brings a parameter's live or loaded state into the form that its `Storage` asks for."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -88,11 +89,16 @@ def zero_state(
     numbers = {COUNT: wide if storage.wide_count else torch.float32} if storage.counts else {}
     numbers |= {slot.key: wide for slot in declared if isinstance(slot, Scalar)}
     numbers |= dict.fromkeys(SPIKE_KEYS if storage.clips_spikes else (), wide)
-    states = [{key: torch.zeros_like(param, dtype=dtype) for key in slots} for param in params]
+    # The keyword alone adds a quarter to the time of the call.
+    zeros = torch.zeros_like if dtype == storage.dtype else partial(torch.zeros_like, dtype=dtype)
+    columns: dict[str, Iterable[Tensor]] = {key: map(zeros, params) for key in slots}
     for key, number_dtype in numbers.items():
         zero = torch.zeros((), dtype=number_dtype, device=device)
-        for state in states:
-            state[key] = zero.clone()
+        columns[key] = torch._foreach_abs([zero] * len(params))  # One call makes all the copies.
+    states: list[dict[str, Any]] = [{} for _ in params]
+    for key, column in columns.items():
+        for state, tensor in zip(states, column, strict=True):
+            state[key] = tensor
     return states
 
 

@@ -5,9 +5,7 @@ An index into these lists is a *position*.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import repeat
-from operator import iadd, itemgetter
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +14,7 @@ from torch import Tensor
 from ..rules.definition import Group, Rule
 from ..rules.trace import Option
 from .problems import label_of
-from .tensors import Groups, State, parameters_of
+from .tensors import Groups, State
 
 ONE = Option(None, missing=1.0)
 
@@ -77,8 +75,11 @@ class StepInputs(NamedTuple):
         groups: Groups, state: State, structure: Callable[[], Structure], grads: Grads | None = None
     ) -> "StepInputs":
         """Flattens an optimizer's parameter groups."""
-        params, sizes = parameters_of(groups), map(len, map(itemgetter("params"), groups))
-        options: list[Group] = reduce(iadd, map(repeat, groups, sizes), [])
+        params: list[Tensor] = []
+        options: list[Group] = []
+        for group in groups:
+            params += group["params"]
+            options += [group] * len(group["params"])
         return StepInputs(params, options, state, structure, partial(label_of, groups), grads)
 
     def unstacked(self) -> "StepInputs":

@@ -26,6 +26,13 @@ def test_agrees_with_torch(target, max_norm, norm_type):
         assert_near(param.grad, wide(expected.grad))
 
 
+def test_many_tensors_of_each_shape(target):
+    shapes = [(40, 100)] * 9 + [(9000,), (17000,), (), (0,), (3, 2)] * 2
+    give_grads(params := make_params(shapes, target.device))
+    expected = torch.cat([wide(param.grad).flatten() for param in params]).norm()
+    assert_near(mmopt.clip_grad_norm_(params, 1, backend=target.backend), expected)
+
+
 def test_a_norm_that_is_not_finite(target):
     give_grads(params := make_params([(3,), (3,)], target.device))
     params[0].grad[0] = torch.nan
