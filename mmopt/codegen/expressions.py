@@ -1,9 +1,8 @@
 """Straight-line code from an expression graph, in any language with infix arithmetic."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from ..rules.language import Node, in_order
+from ..rules.language import Node, in_order, rewriter, use_counts
 
 INFIX = {
     "add": "{} + {}",
@@ -47,15 +46,14 @@ def assignments(
 
 def with_multiply_adds(roots: Sequence[Node]) -> list[Node]:
     """Joins each product that is used once to the sum or difference that uses it."""
-    order = in_order(roots)
-    uses = Counter([*roots, *(arg for node in order for arg in node.args)])
-    joined: dict[Node, Node] = {}
-    for node in order:
-        op, args = node.op, node.args
-        for side in {"add": (1, 0), "sub": (1,)}.get(op, ()):
-            if args[side].op == "mul" and uses[args[side]] == 1:
-                op = "multiply_add" if op == "add" else "multiply_subtract"
-                args = (*args[side].args, args[1 - side])
-                break
-        joined[node] = Node(op, *(joined[arg] for arg in args), value=node.value)
-    return [joined[root] for root in roots]
+    uses = use_counts(roots)
+
+    @rewriter
+    def joined(node: Node) -> Node:
+        for side in {"add": (1, 0), "sub": (1,)}.get(node.op, ()):
+            if (product := node.args[side]).op == "mul" and uses[product] == 1:
+                op = "multiply_add" if node.op == "add" else "multiply_subtract"
+                return Node(op, *product.args, node.args[1 - side])
+        return node
+
+    return list(map(joined, roots))

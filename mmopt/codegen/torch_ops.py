@@ -1,6 +1,5 @@
 """Runs traced graphs as torch operators. `rules.evaluate` has already decided what numbers can."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..rules.evaluate import NUMBERS, evaluate
-from ..rules.language import CONDITIONS, Node, as_node, in_order
+from ..rules.language import CONDITIONS, Node, as_node, in_order, rewriter, use_counts
 from ..rules.trace import Program
 
 _TAKE_A_NUMBER: dict[str, Callable[..., Tensor]] = {
@@ -93,8 +92,6 @@ def _schedule(
     roots = _fused(
         graph, lambda n: n.op == "const" or (n.op == "coef" and coefs[int(n.value)] in NUMBERS)
     )
-    order = in_order(roots)
-    uses = Counter([*roots, *(arg for node in order for arg in node.args)])
 
     # An input may be overwritten along the chain of first arguments that ends in its new value.
     chains: set[Node] = set()
@@ -106,8 +103,8 @@ def _schedule(
         if (chain[-1].op, chain[-1].value) == home and len(chain) > 1:
             chains.add(chain[-2])
 
-    steps = []
-    for node in order:
+    steps, uses = [], use_counts(roots)
+    for node in in_order(roots):
         uses.subtract(node.args)
         spares = [a for a in node.args if a.args and not a.uniform and a.op not in CONDITIONS]
         spares = [node.args[0], *spares] if node in chains else spares
@@ -121,20 +118,20 @@ def _fused(roots: Sequence[Node], is_number: Callable[[Node], bool]) -> list[Nod
 
     Such a node's `value` is the sign of its last argument.
     """
-    uses = Counter([*roots, *(arg for node in in_order(roots) for arg in node.args)])
-    fused: dict[Node, Node] = {}
-    for node in in_order(roots):
-        op, args, value = node.op, node.args, node.value
-        if op == "mul" and args[0].uniform:
-            args = args[::-1]  # The result can overwrite only a tensor.
-        elif op in ("add", "sub") and (term := args[1]).op == "mul" and uses[term] == 1:
-            scaled, factor = term.args[::-1] if term.args[0].uniform else term.args
-            value = 1 if op == "add" else -1
-            if not is_number(factor):
-                op, args = "addcmul", (args[0], scaled, factor, as_node(1))
-            elif scaled.op in ("mul", "div") and uses[scaled] == 1:
-                op, args = f"addc{scaled.op}", (args[0], *scaled.args, factor)
-            else:
-                op, args = "add_scaled", (args[0], scaled, factor)
-        fused[node] = Node(op, *(fused.get(arg, arg) for arg in args), value=value)
-    return [fused[root] for root in roots]
+    uses = use_counts(roots)
+
+    @rewriter
+    def fused(node: Node) -> Node:
+        if node.op == "mul" and node.args[0].uniform:
+            return Node("mul", *node.args[::-1])  # The result can overwrite only a tensor.
+        if node.op not in ("add", "sub") or (term := node.args[1]).op != "mul" or uses[term] > 1:
+            return node
+        base, sign = node.args[0], 1 if node.op == "add" else -1
+        scaled, factor = term.args[::-1] if term.args[0].uniform else term.args
+        if not is_number(factor):
+            return Node("addcmul", base, scaled, factor, 1, value=sign)
+        if scaled.op in ("mul", "div") and uses[scaled] == 1:
+            return Node(f"addc{scaled.op}", base, *scaled.args, factor, value=sign)
+        return Node("add_scaled", base, scaled, factor, value=sign)
+
+    return list(map(fused, roots))

@@ -7,7 +7,9 @@ works out once, in double precision, before it touches an element.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import NoReturn, TypeAlias
 
 ELEMENT_INPUTS = frozenset({"param", "grad", "slot"})
@@ -145,6 +147,25 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
     for root in roots:
         visit(root)
     return list(seen)
+
+
+def use_counts(roots: Sequence[Node]) -> Counter[Node]:
+    """How often each node is an argument or a root."""
+    return Counter([*roots, *(arg for node in in_order(roots) for arg in node.args)])
+
+
+def rewriter(replace: Callable[[Node], Node]) -> Callable[[Node], Node]:
+    """A function that copies a graph from the root down, with `replace(node)` for each node.
+
+    It goes on into the replacement's arguments. What was shared stays shared, also between calls.
+    """
+
+    @cache
+    def copy(node: Node) -> Node:
+        new = replace(node)
+        return Node(new.op, *map(copy, new.args), value=new.value)
+
+    return copy
 
 
 def truth(value: Value) -> Node:

@@ -9,7 +9,7 @@ import math
 from functools import cache
 from typing import Any, NamedTuple
 
-from .language import Node, Value, as_node, divides, maximum, minimum, sqrt, total, where
+from .language import Node, Value, as_node, divides, maximum, minimum, rewriter, sqrt, total, where
 
 CLIP_EPS = 1e-6
 MOST_POOL = 4
@@ -120,12 +120,12 @@ class Policy(NamedTuple):
 def traced_policy() -> Policy:
     x, terms = _Inputs(), []
 
-    @cache
+    @rewriter
     def lowered(node: Node) -> Node:
         if node.op == "total":
             terms.append(node.args[0])
             return Node("sum", value=len(terms) - 1)
-        return Node(node.op, *map(lowered, node.args), value=node.value) if node.args else node
+        return node
 
     outputs = {name: lowered(node) for name, node in policy(x).items()}
     return Policy(x.names, terms, outputs)

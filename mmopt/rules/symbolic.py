@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from .definition import Operands, Rule
@@ -10,8 +10,13 @@ from .evaluate import evaluate
 from .language import Node, as_node, as_number
 
 
-def run_formula(rule: Rule, options: Mapping[str, Any]) -> dict[str, Node]:
-    """What the formula leaves in `param`, `grad` and each state key: a leaf, if it is unchanged."""
+def run_formula(
+    rule: Rule, options: Mapping[str, Any], from_group: dict[str, Node]
+) -> dict[str, Node]:
+    """What the formula leaves in `param`, `grad` and each state key: a leaf, if it is unchanged.
+
+    `from_group` has the leaves of the scalars that kernels read as options.
+    """
     assigned: set[Node] = set()
 
     class Recording(Operands):
@@ -29,7 +34,7 @@ def run_formula(rule: Rule, options: Mapping[str, Any]) -> dict[str, Node]:
     inputs = {name: Node(name) for name in ("param", "grad")}
     inputs |= {slot.key: Node("slot", value=i) for i, slot in enumerate(rule.slots)}
     inputs |= {slot.key: Node("scalar", value=i) for i, slot in enumerate(rule.scalars)}
-    x = Recording(**inputs, step=Node("step"), grad_norm=Node("norm"))
+    x = Recording(**inputs | from_group, step=Node("step"), grad_norm=Node("norm"))
     try:
         returned = rule.formula(x, **options)
     except AttributeError as error:
@@ -49,17 +54,6 @@ def run_formula(rule: Rule, options: Mapping[str, Any]) -> dict[str, Node]:
     return results
 
 
-def _sample(results: Mapping[str, Node], leaf: Callable[[Node], float]) -> list[float]:
-    """As for a tensor of three equal elements: `total` is all that numbers leave undecided."""
-    return evaluate(results.values(), leaf, lambda total, element: 3 * element)
-
-
-def _leaves(step: int, fixed: Mapping[tuple[str, float], float]) -> Callable[[Node], float]:
-    """Arbitrary values, but for the `fixed` ones, by a leaf's operation and index."""
-    drawn, source = {("step", 0): step, **fixed}, random.Random(step)
-    return lambda node: drawn.setdefault((node.op, node.value), source.uniform(0.1, 0.9))
-
-
 def plain_values(rule: Rule) -> Iterator[dict[str, Any]]:
     """Options to give a formula as they are: each alone, and then all flags together."""
     flags = [key for key, default in rule.options.items() if isinstance(default, bool)]
@@ -71,24 +65,21 @@ def plain_values(rule: Rule) -> Iterator[dict[str, Any]]:
     yield from (dict.fromkeys(flags, value) for value in (False, True))
 
 
-def agrees_on_plain_values(
-    rule: Rule,
-    results: Mapping[str, Node],
-    options: Mapping[str, Any],
-    fixed: Mapping[tuple[str, float], float],
-) -> bool:
-    """Whether `options`, of which some are plain, give the same as the symbols' `results`.
+def agree(first: Collection[Node], second: Collection[Node], fixed: dict[Any, float]) -> bool:
+    """Whether two graphs give the same results for a tensor of three equal elements.
 
-    Python answers `is`, `isinstance` and `in {...}` without asking a symbol, so only a second call
-    can show that a formula took a branch on one.
+    Leaves take arbitrary values, but for those whose operation and index are in `fixed`.
     """
-    try:
-        plain = run_formula(rule, options)
-    except (ArithmeticError, TypeError):  # Python's numbers refuse some of what a graph allows
-        return True
-    for step in (1, 6, 100_000):
-        leaf = _leaves(step, fixed)
-        for a, b in zip(_sample(results, leaf), _sample(plain, leaf), strict=True):
-            if math.isfinite(a + b) and not math.isclose(a, b, abs_tol=1e-12):
-                return False
-    return True
+
+    def agree_at(step: int) -> bool:
+        drawn, source = {("step", 0): step, **fixed}, random.Random(step)
+
+        def leaf(node: Node) -> float:
+            return drawn.setdefault((node.op, node.value), source.uniform(0.1, 0.9))
+
+        # `total` is the only operation that numbers leave undecided.
+        a, b = (evaluate(roots, leaf, lambda total, term: 3 * term) for roots in (first, second))
+        finite = (pair for pair in zip(a, b, strict=True) if math.isfinite(sum(pair)))
+        return all(math.isclose(*pair, abs_tol=1e-12) for pair in finite)
+
+    return all(map(agree_at, (1, 6, 100_000)))

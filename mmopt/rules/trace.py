@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 from .definition import Rule
-from .language import CONDITIONS, Node, in_order, where
+from .language import CONDITIONS, Node, in_order, rewriter, where
 from .muon import muon, muon_update
 from .ranges import ABSENT, OrNone, UpTo
-from .symbolic import agrees_on_plain_values, plain_values, run_formula
+from .symbolic import agree, plain_values, run_formula
 
 
 class Option(NamedTuple):
@@ -57,14 +58,14 @@ class Program:
 class _Choice:
     """A string option, which a formula can only compare."""
 
-    def __init__(self, tracer: _Tracer, key: str) -> None:
-        self._tracer, self._key = tracer, key
+    def __init__(self, key: str, read: Callable[[Option], Node]) -> None:
+        self._key, self._read = key, read
 
     def __eq__(self, choice: Any) -> Any:
-        return self._tracer.read(Option(self._key, choice=choice)) != 0
+        return self._read(Option(self._key, choice=choice)) != 0
 
     def __ne__(self, choice: Any) -> Any:
-        return self._tracer.read(Option(self._key, choice=choice)) == 0
+        return self._read(Option(self._key, choice=choice)) == 0
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"a rule can only compare the string {self._key}, with == or !=")
@@ -72,73 +73,51 @@ class _Choice:
     __hash__ = __str__ = __bool__
 
 
-class _Tracer:
-    def __init__(self) -> None:
-        self.options: list[Option] = []
-        self.coefs: list[Node] = []
-        self.sums: list[Node] = []
-        self._uniform: dict[Node, Node] = {}
-        self._element: dict[Node, Node] = {}
-        self._from_group: dict[float, Node] = {}
+def _symbol(rule: Rule, key: str, default: Any, read: Callable[[Option], Node]) -> Any:
+    """What the formula is given for an option."""
+    if key == "lr":
+        return Node("lr")
+    if key in rule.choices:
+        return _Choice(key, read)
+    if isinstance(default, tuple | list):
+        most = rule.annotation(key, UpTo)
+        items, missing = (most.items, ABSENT) if most else (len(default), None)
+        return tuple(read(Option(key, i, missing=missing)) for i in range(items))
+    if rule.annotation(key, OrNone):
+        return read(Option(key, missing=ABSENT))
+    return read(Option(key, missing=None if key in rule.saved_options else default))
 
-    def read(self, option: Option) -> Node:
-        if option not in self.options:
-            self.options.append(option)
-        return Node("option", value=self.options.index(option))
 
-    def symbol(self, rule: Rule, key: str, default: Any) -> Any:
-        if key == "lr":
-            return Node("lr")
-        if key in rule.choices:
-            return _Choice(self, key)
-        if isinstance(default, tuple | list):
-            most = rule.annotation(key, UpTo)
-            items, missing = (most.items, ABSENT) if most else (len(default), None)
-            return tuple(self.read(Option(key, i, missing=missing)) for i in range(items))
-        if rule.annotation(key, OrNone):
-            return self.read(Option(key, missing=ABSENT))
-        return self.read(Option(key, missing=None if key in rule.saved_options else default))
+def _split(rule: Rule, options: tuple[Option, ...], results: Mapping[str, Node]) -> Program:
+    """Takes the work per tensor out of the elements' expressions, and the sums out of that."""
+    coefs: list[Node] = []
+    sums: list[Node] = []
 
-    def read_from_group(self, scalar: int, key: str) -> None:
-        """Makes that `Scalar` an option, as far as kernels can tell."""
-        self._from_group[scalar] = self.read(Option(key))
-
-    def leaves(self, plain: dict[str, Any]) -> dict[tuple[str, float], float]:
-        """The values of the leaves that stand for these options."""
-        found: dict[tuple[str, float], float] = {("lr", 0): plain["lr"]} if "lr" in plain else {}
-        for index, (key, _, choice, _) in enumerate(self.options):
-            if key in plain:
-                found["option", index] = plain[key] if choice is None else plain[key] == choice
-        return found
-
-    def uniform(self, node: Node) -> Node:
+    @rewriter
+    def per_tensor(node: Node) -> Node:
         if not node.uniform:
             raise TypeError("a Scalar holds one value per tensor: reduce elements with total()")
-        if node.op == "scalar" and node.value in self._from_group:
-            return self._from_group[node.value]
-        if node not in self._uniform:
-            if node.op == "total":
-                if any(inner.op == "total" for inner in in_order(node.args)):
-                    raise TypeError("a rule has one pass of sums: total() cannot use total()")
-                self.sums.append(self.element(node.args[0]))
-                self._uniform[node] = Node("sum", value=len(self.sums) - 1)
-            else:
-                self._uniform[node] = Node(node.op, *map(self.uniform, node.args), value=node.value)
-        return self._uniform[node]
+        if node.op != "total":
+            return node
+        if any(inner.op == "total" for inner in in_order(node.args)):
+            raise TypeError("a rule has one pass of sums: total() cannot use total()")
+        sums.append(per_element(node.args[0]))
+        return Node("sum", value=len(sums) - 1)
 
-    def element(self, node: Node) -> Node:
-        if node not in self._element:
-            if not node.uniform:
-                lowered = Node(node.op, *map(self.element, node.args), value=node.value)
-            elif node.op == "const":
-                lowered = node
-            elif node.op in CONDITIONS:
-                lowered = self.element(where(node, 1, 0)) != 0
-            else:
-                self.coefs.append(self.uniform(node))
-                lowered = Node("coef", value=len(self.coefs) - 1)
-            self._element[node] = lowered
-        return self._element[node]
+    @rewriter
+    def per_element(node: Node) -> Node:
+        if not node.uniform or node.op == "const":
+            return node
+        if node.op in CONDITIONS:
+            return where(node, 1, 0) != 0  # A coefficient is a number.
+        coefs.append(per_tensor(node))
+        return Node("coef", value=len(coefs) - 1)
+
+    param = None if results["param"].op == "param" else per_element(results["param"])
+    grad = per_element(results["grad"]) if rule.stores_grad else None
+    slots = tuple(per_element(results[slot.key]) for slot in rule.slots)
+    scalars = tuple(per_tensor(results[slot.key]) for slot in rule.scalars)
+    return Program(options, tuple(coefs), scalars, tuple(sums), param, grad, slots)
 
 
 @cache
@@ -146,27 +125,34 @@ def trace(rule: Rule) -> Program:
     """The program of a rule. That of a whole-tensor rule is empty."""
     if rule.whole:
         return Program((), (), (), (), Node("param"), None, ())
-    tracer = _Tracer()
+    indices: dict[Option, int] = {}
+
+    def read(option: Option) -> Node:
+        return Node("option", value=indices.setdefault(option, len(indices)))
+
     # Muon's second pass reads the same table of numbers, so its options come first.
     options = muon_update.options | rule.options if rule is muon else rule.options
-    symbols = {key: tracer.symbol(rule, key, default) for key, default in options.items()}
-    for scalar in rule.model_scalars:
-        tracer.read_from_group(rule.scalars.index(scalar), scalar.key)
-    results = run_formula(rule, symbols)
+    symbols = {key: _symbol(rule, key, default, read) for key, default in options.items()}
+    from_group = {scalar.key: read(Option(scalar.key)) for scalar in rule.model_scalars}
+    results = run_formula(rule, symbols, from_group)
+    if rule.counts is False and any(node.op == "step" for node in in_order(results.values())):
+        raise TypeError(f"rule {rule.name} reads x.step, so it cannot have counts=False")
+
+    # Python answers `is`, `isinstance` and `in {...}` without asking a symbol, so only a second
+    # call can show that a formula took a branch on one.
     for plain in plain_values(rule):
-        if not agrees_on_plain_values(rule, results, symbols | plain, tracer.leaves(plain)):
+        leaves = {("lr", 0): plain["lr"]} if "lr" in plain else {}
+        for (key, _, choice, _), index in indices.items():
+            if key in plain:
+                leaves["option", index] = plain[key] if choice is None else plain[key] == choice
+        try:
+            others = run_formula(rule, symbols | plain, from_group)
+        except (ArithmeticError, TypeError):  # Python's numbers refuse some of what a graph allows.
+            continue
+        if not agree(results.values(), others.values(), leaves):
             raise TypeError(
                 f"rule {rule.name} computes one thing on symbols and another when given {plain}. "
                 "It must not depend on `is`, `isinstance`, `in`, random numbers or Python state: "
                 "choose with where(condition, a, b)"
             )
-    if rule.counts is False and any(node.op == "step" for node in in_order(results.values())):
-        raise TypeError(f"rule {rule.name} reads x.step, so it cannot have counts=False")
-
-    param = None if results["param"].op == "param" else tracer.element(results["param"])
-    grad = tracer.element(results["grad"]) if rule.stores_grad else None
-    slots = tuple(tracer.element(results[slot.key]) for slot in rule.slots)
-    scalars = tuple(tracer.uniform(results[slot.key]) for slot in rule.scalars)
-    return Program(
-        tuple(tracer.options), tuple(tracer.coefs), scalars, tuple(tracer.sums), param, grad, slots
-    )
+    return _split(rule, tuple(indices), results)
