@@ -16,6 +16,14 @@ ELEMENT_INPUTS = frozenset({"param", "grad", "slot"})
 CONDITIONS = frozenset({"lt", "le", "eq", "ne", "and", "or"})
 
 
+def _binary(op: str) -> Callable[[Node, Value], Node]:
+    return lambda self, other: Node(op, self, other)
+
+
+def _swapped(op: str) -> Callable[[Node, Value], Node]:
+    return lambda self, other: Node(op, other, self)
+
+
 def _in_place(operation: Callable[[Node, Value], Node]) -> Callable[[Node, Value], Node]:
     def method(self: Node, other: Value) -> Node:
         result = operation(self, other)
@@ -46,32 +54,19 @@ class Node:
             op not in ELEMENT_INPUTS and all(arg.uniform for arg in self.args)
         )
 
-    def __add__(self, other: Value) -> Node:
-        return Node("add", self, other)
-
-    def __radd__(self, other: float) -> Node:
-        return Node("add", other, self)
-
-    def __sub__(self, other: Value) -> Node:
-        return Node("sub", self, other)
-
-    def __rsub__(self, other: float) -> Node:
-        return Node("sub", other, self)
-
-    def __mul__(self, other: Value) -> Node:
-        return Node("mul", self, other)
-
-    def __rmul__(self, other: float) -> Node:
-        return Node("mul", other, self)
+    __add__, __radd__ = _binary("add"), _swapped("add")
+    __sub__, __rsub__ = _binary("sub"), _swapped("sub")
+    __mul__, __rmul__ = _binary("mul"), _swapped("mul")
+    __lt__, __gt__ = _binary("lt"), _swapped("lt")
+    __le__, __ge__ = _binary("le"), _swapped("le")
+    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __rtruediv__ = _swapped("div")
 
     def __truediv__(self, other: Value) -> Node:
         divisor = as_node(other)
         if divisor.uniform and not self.uniform:
             return self * (1 / divisor)  # one division per tensor, not one per element
         return Node("div", self, divisor)
-
-    def __rtruediv__(self, other: float) -> Node:
-        return Node("div", other, self)
 
     def __pow__(self, exponent: Value) -> Node:
         if isinstance(exponent, int | float) and exponent == 2:
@@ -86,24 +81,6 @@ class Node:
 
     def __abs__(self) -> Node:
         return Node("abs", self)
-
-    def __lt__(self, other: Value) -> Node:
-        return Node("lt", self, other)
-
-    def __le__(self, other: Value) -> Node:
-        return Node("le", self, other)
-
-    def __gt__(self, other: Value) -> Node:
-        return Node("lt", other, self)
-
-    def __ge__(self, other: Value) -> Node:
-        return Node("le", other, self)
-
-    def __eq__(self, other: Value) -> Node:  # type: ignore[override]
-        return Node("eq", self, other)
-
-    def __ne__(self, other: Value) -> Node:  # type: ignore[override]
-        return Node("ne", self, other)
 
     def __and__(self, other: Value) -> Node:
         return Node("and", truth(self), truth(other))
