@@ -1,7 +1,7 @@
 """Prints the table layouts, the policy, and each rule as a struct of three functions, in C++."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
 
@@ -20,12 +20,14 @@ CUDA_PARTS = 8
 
 _COMMON = INFIX | {"max": "maximum({}, {})", "min": "minimum({}, {})", "sign": "sign({})"}
 _UNIFORM = _COMMON | {
+    "const": "{value}",
     "where": "{} ? {} : {}",
     "abs": "::fabs({})",
     "pow": "::pow({}, {})",
     **{name: f"::{name}({{}})" for name in ("sqrt", "exp", "log", "floor", "cos")},
 }
 _ELEMENT = _COMMON | {
+    "const": "splat(float({value}))",
     "where": "select({}, {}, {})",
     "abs": "magnitude({})",
     "exp": "exponential({})",
@@ -46,15 +48,7 @@ _CONSTANTS = (
     *(layout.Phase, layout.TensorFlags, layout.Noise, layout.Codes),
     *(layout.Need, layout.Size, layout.Unplaced),
 )
-_NUMBERS = (
-    "TILE",
-    "CHUNK",
-    "BLOCK",
-    "SAMPLES",
-    "FORMAT_SHIFT",
-    "POOL_LIMIT",
-    "PRESCALE",
-)
+_NUMBERS = ("TILE", "CHUNK", "BLOCK", "SAMPLES", "FORMAT_SHIFT", "POOL_LIMIT", "PRESCALE")
 
 
 def _constant_name(name: str) -> str:
@@ -72,6 +66,7 @@ def _header(namespace: str, lines: Iterable[str]) -> str:
     )
 
 
+@cache
 def _layout() -> str:
     lines = [f"constexpr auto {_constant_name(n)} = {getattr(layout, n)!r};" for n in _NUMBERS]
     lines.append("struct Number { double value; int64_t operand; };")
@@ -85,37 +80,33 @@ def _layout() -> str:
     return _header("mmopt", lines)
 
 
-def _function(
-    signature: str,
-    stores: Sequence[tuple[str, Node]],
-    spelling: dict[str, str],
-    constant: Callable[[float], str] = _literal,
-) -> list[str]:
-    steps, results = assignments([node for _, node in stores], spelling, constant)
+def _function(signature: str, stores: Mapping[str, Node], spelling: Mapping[str, str]) -> list[str]:
+    """`stores` gives the expression to assign to each place."""
+    lines, results = assignments(list(stores.values()), spelling, _literal)
     return [
         f"  static MMOPT_INLINE void {signature} {{",
-        *(f"    const auto {name} = {expression};" for name, expression in steps),
-        *(f"    {place} = {name};" for (place, _), name in zip(stores, results, strict=True)),
+        *(f"    const auto {line};" for line in lines),
+        *(f"    {place} = {name};" for place, name in zip(stores, results, strict=True)),
         "  }",
     ]
 
 
-def _per_element(signature: str, places: Sequence[str], nodes: Sequence[Node]) -> list[str]:
-    stores = list(zip(places, with_multiply_adds(nodes), strict=True))
-    function = _function(signature, stores, _ELEMENT, lambda x: f"splat(float({_literal(x)}))")
-    return ["  template <bool kRough>", *function]
+def _per_element(signature: str, stores: Mapping[str, Node]) -> list[str]:
+    joined = dict(zip(stores, with_multiply_adds(list(stores.values())), strict=True))
+    return ["  template <bool kRough>", *_function(signature, joined, _ELEMENT)]
 
 
-def _indexed(array: str, nodes: Sequence[Node]) -> list[tuple[str, Node]]:
-    return [(f"{array}[{index}]", node) for index, node in enumerate(nodes)]
+def _indexed(array: str, nodes: Sequence[Node]) -> dict[str, Node]:
+    return {f"{array}[{index}]": node for index, node in enumerate(nodes)}
 
 
+@cache
 def _policy() -> str:
     policy = traced_policy()
     tables = {"header": layout.Header, "args": layout.ModelArgs, "model": layout.ModelRow}
     homes = {c.name.lower(): f"{name}." for name, table in tables.items() for c in table}
     spelling = _UNIFORM | {name: f"x.{homes.get(name, '')}{name}" for name in policy.inputs}
-    decided = [(f"out.{name}", node) for name, node in policy.outputs.items()]
+    decided = {f"out.{name}": node for name, node in policy.outputs.items()}
     return _header(
         "mmopt::MMOPT_TARGET::policy",
         [
@@ -133,39 +124,33 @@ def _policy() -> str:
     )
 
 
-@cache
 def _members(rule: Rule) -> str:
     program = trace(rule)
     # Gradients that are stored, or read from a buffer, never take a kernel for 16-bit weights.
     buffered = rule.stores_grad or rule is muon_update
     traits = {**traits_of(rule)._asdict(), "tuned": rule in TUNED.values(), "buffered": buffered}
-    slots = [f"slots[{index}]" for index in range(len(program.slots))]
+    param, grad, *slots = program.outputs
+    updated = {"param": param, "grad": grad, **_indexed("slots", slots)}
     operands = "const Floats* coefs, Floats& param, Floats& grad, Floats* slots"
-    terms = [f"terms[{index}]" for index in range(len(program.sums))]
     return "\n".join(
         [
             *(f"  static constexpr int {_constant_name(k)} = {v:d};" for k, v in traits.items()),
             *_function(
                 "prepare(double lr, double step, double norm, const double* options, "
                 "const double* sums, double* scalars, float* coefs)",
-                _indexed("coefs", program.coefs) + _indexed("scalars", program.scalars),
+                _indexed("coefs", program.coefs) | _indexed("scalars", program.scalars),
                 _UNIFORM,
             ),
-            *_per_element(f"measure({operands}, Floats* terms)", terms, program.sums),
-            *_per_element(f"update({operands})", ["param", "grad", *slots], program.outputs),
+            *_per_element(f"measure({operands}, Floats* terms)", _indexed("terms", program.sums)),
+            *_per_element(f"update({operands})", updated),
         ]
     )
 
 
 @cache
-def _common() -> str:
-    return _layout() + _policy()
-
-
-@cache
 def digest(rule: Rule) -> str:
     """Names a kernel by its formula, the policy and the tables, so that none is run for another."""
-    return hashlib.sha256((_common() + _members(rule)).encode()).hexdigest()[:16]
+    return hashlib.sha256((_layout() + _policy() + _members(rule)).encode()).hexdigest()[:16]
 
 
 def generated_files(rules: Sequence[Rule]) -> dict[str, str]:
@@ -187,7 +172,6 @@ def generated_files(rules: Sequence[Rule]) -> dict[str, str]:
     parts = [tuned, *(others[part :: CUDA_PARTS - 1] for part in range(CUDA_PARTS - 1))]
     for number, part in enumerate(parts):
         defined = "".join(f"MMOPT_DEFINE_KERNELS({rule.name})\n" for rule in part)
-        files[f"rules_{number}.cu"] = "#define MMOPT_TUNED\n" * (part is tuned) + (
-            f'#include "cuda/rule_kernels.cuh"\nnamespace mmopt::gpu {{\n{defined}}}\n'
-        )
+        source = f'#include "cuda/rule_kernels.cuh"\nnamespace mmopt::gpu {{\n{defined}}}\n'
+        files[f"rules_{number}.cu"] = f"#define MMOPT_TUNED\n{source}" if part is tuned else source
     return files

@@ -20,28 +20,25 @@ INFIX = {
     "lr": "lr",
     "step": "step",
     "norm": "norm",
-    "slot": "slots[{index}]",
-    "coef": "coefs[{index}]",
-    "option": "options[{index}]",
-    "scalar": "scalars[{index}]",
-    "sum": "sums[{index}]",
+    "slot": "slots[{value}]",
+    "coef": "coefs[{value}]",
+    "option": "options[{value}]",
+    "scalar": "scalars[{value}]",
+    "sum": "sums[{value}]",
 }
 
 
 def assignments(
-    roots: Sequence[Node], spelling: Mapping[str, str], constant: Callable[[float], str]
-) -> tuple[list[tuple[str, str]], list[str]]:
-    """The (variable, expression) pairs that compute `roots`, and the variable of each root."""
+    roots: Sequence[Node], spelling: Mapping[str, str], literal: Callable[[float], str] = repr
+) -> tuple[list[str], list[str]]:
+    """The statements that compute `roots`, and the variable of each root."""
     names: dict[Node, str] = {}
-    steps = []
+    lines = []
     for node in in_order(roots):
-        if node.op == "const":
-            expression = constant(node.value)
-        else:
-            expression = spelling[node.op].format(*map(names.get, node.args), index=node.value)
         names[node] = f"v{len(names)}"
-        steps.append((names[node], expression))
-    return steps, [names[root] for root in roots]
+        expression = spelling[node.op].format(*map(names.get, node.args), value=literal(node.value))
+        lines.append(f"{names[node]} = {expression}")
+    return lines, [names[root] for root in roots]
 
 
 def with_multiply_adds(roots: Sequence[Node]) -> list[Node]:

@@ -31,18 +31,20 @@ _UNIFORM = _COMMON | {
     " tl.where(tl.floor({1}) == {1}, -1.0, tl.where({0} * 0 == 0, float('nan'), 1.0)), 1.0)"
     " * tl.where(({1} == 0) | ({0} == 1) | (({0} == -1) & (tl.abs({1}) > 1e300)), 1.0,"
     " tl.exp({1} * tl.log(tl.abs({0}))))",
+    "const": "tl.full(x[0].shape, float('{value}'), tl.float64)",
     "lr": "x[0]",
     "norm": "x[1]",
-    "option": "x[2 + {index}]",
-    "sum": "tl.load(sums + {index})",
-    "scalar": "scalars[1 + {index}]",
+    "option": "x[2 + {value}]",
+    "sum": "tl.load(sums + {value})",
+    "scalar": "scalars[1 + {value}]",
     "step": "scalars[0]",
 }
 _ROUGH = _COMMON | {
-    "coef": "tl.broadcast_to(tl.load(coefs + {index}), x[0].shape)",
+    "const": "tl.full(x[0].shape, float('{value}'), tl.float32)",
+    "coef": "tl.broadcast_to(tl.load(coefs + {value}), x[0].shape)",
     "param": "x[0]",
     "grad": "x[1]",
-    "slot": "x[2 + {index}]",
+    "slot": "x[2 + {value}]",
     "div": "{} * rough_reciprocal({})",
 }
 # In float32, plain `/` and tl.sqrt compile to approximations. The exact ones would take a zero, as
@@ -53,22 +55,12 @@ _EXACT = _ROUGH | {
 }
 
 
-def _body(
-    roots: Sequence[Node], spelling: Mapping[str, str], dtype: str, like: str = "x[0]"
-) -> tuple[list[str], list[str]]:
-    constant = f"tl.full({like}.shape, float('{{!r}}'), tl.{dtype})".format
-    steps, results = assignments(roots, spelling, constant)
-    return [f"{name} = {expression}" for name, expression in steps], results
-
-
 def _function(signature: str, lines: Sequence[str]) -> str:
     return "\n    ".join([f"@triton.jit\ndef {signature}:", *lines]) + "\n"
 
 
-def _returning(
-    signature: str, roots: Sequence[Node], spelling: Mapping[str, str], dtype: str
-) -> str:
-    lines, results = _body(roots, spelling, dtype)
+def _returning(signature: str, roots: Sequence[Node], spelling: Mapping[str, str]) -> str:
+    lines, results = assignments(roots, spelling)
     values = "".join(f"{result}, " for result in results)
     return _function(signature, [*lines, f"return ({values})" if roots else "return x"])
 
@@ -78,7 +70,7 @@ def rule_source(rule: Rule, rough: bool) -> str:
     """`scalars` starts with the count. `x` has the rate, the norm and the options for `prepare`,
     and otherwise the parameter, the gradient and the slots."""
     program, spelling = trace(rule), _ROUGH if rough else _EXACT
-    lines, results = _body(program.coefs + program.scalars, _UNIFORM, "float64")
+    lines, results = assignments(program.coefs + program.scalars, _UNIFORM)
     coefs, scalars = results[: len(program.coefs)], results[len(program.coefs) :]
     lines += [f"tl.store(coefs + {i}, {name}.to(tl.float32), live)" for i, name in enumerate(coefs)]
     lines.append(f"return (scalars[0], {', '.join(scalars)})")
@@ -86,25 +78,23 @@ def rule_source(rule: Rule, rough: bool) -> str:
         [
             _IMPORTS,
             _function("prepare(x, sums, scalars, coefs, live)", lines),
-            _returning("measure(x, coefs)", program.sums, spelling, "float32"),
-            _returning("update(x, coefs)", program.outputs, spelling, "float32"),
+            _returning("measure(x, coefs)", program.sums, spelling),
+            _returning("update(x, coefs)", program.outputs, spelling),
         ]
     )
 
 
 @cache
 def policy_source() -> str:
-    policy, spelling = (
-        traced_policy(),
-        _UNIFORM | {"sum": "tl.load(sums + {index} + tl.zeros(live.shape, tl.int32))"},
-    )
+    policy = traced_policy()
+    spelling = _UNIFORM | {"sum": "tl.load(sums + {value} + tl.zeros(live.shape, tl.int32))"}
     for index, table in enumerate(POLICY_INPUTS):
         if isinstance(table, str):
             spelling[table] = f"x[{index}]"
         else:
             spelling |= {c.name.lower(): f"tl.load(x[{index}] + {c.value})" for c in table}
-    lines, results = _body(list(policy.outputs.values()), spelling, "float64")
+    lines, results = assignments(list(policy.outputs.values()), spelling)
     for name, result in zip(policy.outputs, results, strict=True):
         lines.append(f"tl.store(x[2] + {ModelRow[name.upper()].value}, {result}, live)")
-    terms = _returning("terms(x)", policy.terms, spelling, "float64")
+    terms = _returning("terms(x)", policy.terms, spelling)
     return "\n".join([_IMPORTS, terms, _function("decide(x, sums, live)", lines)])
