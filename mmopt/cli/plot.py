@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 
 def save_curves(
@@ -17,8 +16,7 @@ def save_curves(
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name, points in curves.items():
-        style: dict[str, Any] = {"color": "black", "linestyle": "--"} if name == "merged" else {}
-        axes.plot(*zip(*points, strict=True), marker=".", label=name, **style)
+        axes.plot(*zip(*points, strict=True), marker=".", label=name)
     axes.set(xlabel="update", ylabel=quantity)
     axes.grid(alpha=0.3)
     axes.legend()
