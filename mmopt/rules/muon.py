@@ -1,6 +1,6 @@
 """Muon's two passes over the elements, and how it sees a tensor as matrices.
 
-Between the passes, step/matrices.py orthogonalises what the first has left in `x.grad`.
+Between the passes, engine/matrices.py orthogonalises what the first has left in `x.grad`.
 """
 
 import math
@@ -67,7 +67,7 @@ def muon(
 def matrix_shape(shape: tuple[int, ...], group: Group, label: str) -> tuple[int, int]:
     """Of the matrices that lie one after another in a contiguous tensor of this shape."""
     if len(shape) < 2 or (len(shape) > 2 and group["extra_axes"] is None):
-        more = "give its group extra_axes='flatten' or 'batch', or " * (len(shape) > 2)
+        more = "give its group extra_axes='flatten' or 'batch', or " if len(shape) > 2 else ""
         raise ValueError(
             f"Muon only supports 2D parameters, and {label} has shape {shape}: {more}give its "
             "group rule='adamw'. mmopt.muon_groups(model) sorts a whole model"

@@ -42,9 +42,9 @@ class Program:
     @property
     def outputs(self) -> list[Node]:
         """The new parameter, gradient and slots; a leaf stands for one that is not stored."""
-        unchanged = [Node("param"), Node("grad")]
-        pairs = zip((self.param, self.grad), unchanged, strict=True)
-        return [old if new is None else new for new, old in pairs] + list(self.slots)
+        param = Node("param") if self.param is None else self.param
+        grad = Node("grad") if self.grad is None else self.grad
+        return [param, grad, *self.slots]
 
     @property
     def needs_norm(self) -> bool:

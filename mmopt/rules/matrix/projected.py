@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
 from ..definition import Operands, Slot, rule
+from ..parts import MOMENTS
 from ..ranges import DECAY, FINITE, NOT_NEGATIVE
 from .parts import Number, add_scaled, per_tensor, update_moments
 
-_MOMENTS, _MOMENTUM = (Slot("exp_avg"), Slot("exp_avg_sq", positive=True)), (Slot("momentum"),)
+_MOMENTUM = (Slot("momentum"),)
 
 
 def _project(x: Operands, update: Tensor, delta: float, wd_ratio: float, eps: float) -> Number:
@@ -48,7 +49,7 @@ def _project(x: Operands, update: Tensor, delta: float, wd_ratio: float, eps: fl
     return per_tensor(1 + (by_row | by_layer).to(weight.dtype) * (wd_ratio - 1), update)
 
 
-@rule(whole=lambda shape, group: _MOMENTS)
+@rule(whole=lambda shape, group: MOMENTS)
 def adamp(
     x: Operands,
     lr: Annotated[Number, NOT_NEGATIVE] = 1e-3,

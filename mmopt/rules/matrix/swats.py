@@ -5,20 +5,13 @@ from typing import Annotated
 import torch
 
 from ..definition import Operands, Slot, rule
+from ..parts import MOMENTS, PEAK
 from ..ranges import DECAY, NOT_NEGATIVE
 from .parts import Number, add_scaled, update_moments
 
 _HOLDS_COPY = -torch.inf
 """In `exp_avg2`: `exp_avg` holds a copy of the SGD momentum. SGD has no other use for the two."""
-
-
-_SLOTS = (
-    Slot("exp_avg"),
-    Slot("exp_avg_sq", positive=True),
-    Slot("max_exp_avg_sq", when="amsgrad", positive=True),
-    Slot("exp_avg2", shape=(1,)),
-    Slot("momentum_buffer", deferred=True),
-)
+_SLOTS = (*MOMENTS, PEAK, Slot("exp_avg2", shape=(1,)), Slot("momentum_buffer", deferred=True))
 
 
 def _sgd_phase(x: Operands, grad: torch.Tensor, lr: Number, beta: float, nesterov: bool) -> None:
