@@ -1,6 +1,7 @@
 """Prints the table layouts, the policy, and each rule as a struct of three functions, in C++."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
@@ -49,6 +50,7 @@ _CONSTANTS = (
     *(layout.Need, layout.Size, layout.Unplaced),
 )
 _NUMBERS = ("TILE", "CHUNK", "BLOCK", "SAMPLES", "FORMAT_SHIFT", "POOL_LIMIT", "PRESCALE")
+_NOT_FINITE = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
 
 
 def _constant_name(name: str) -> str:
@@ -56,8 +58,7 @@ def _constant_name(name: str) -> str:
 
 
 def _literal(value: float) -> str:
-    special = {"inf": "double(INFINITY)", "-inf": "double(-INFINITY)", "nan": "double(NAN)"}
-    return special.get(repr(value), repr(value))
+    return repr(value) if math.isfinite(value) else f"double({_NOT_FINITE[repr(value)]})"
 
 
 def _header(namespace: str, lines: Iterable[str]) -> str:

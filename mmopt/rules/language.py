@@ -14,6 +14,8 @@ from typing import NoReturn, TypeAlias
 
 ELEMENT_INPUTS = frozenset({"param", "grad", "slot"})
 CONDITIONS = frozenset({"lt", "le", "eq", "ne", "and", "or"})
+_LEADING_CONDITIONS = {"and": 2, "or": 2, "where": 1}
+"""How many of its first arguments are conditions. In any other place, one is the number 0 or 1."""
 
 
 def _binary(op: str) -> Callable[[Node, Value], Node]:
@@ -41,8 +43,7 @@ class Node:
 
     def __init__(self, op: str, *args: Value, value: float = 0) -> None:
         self.op = op
-        # Only the logical operations take conditions. To any other, one is the number 0 or 1.
-        conditions = {"and": 2, "or": 2, "where": 1}.get(op, 0)
+        conditions = _LEADING_CONDITIONS.get(op, 0)
         self.args: tuple[Node, ...] = (
             *map(as_node, args[:conditions]),
             *map(as_number, args[conditions:]),

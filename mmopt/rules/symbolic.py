@@ -2,7 +2,9 @@
 
 import math
 import random
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from .definition import Operands, Rule
@@ -65,21 +67,19 @@ def plain_values(rule: Rule) -> Iterator[dict[str, Any]]:
     yield from (dict.fromkeys(flags, value) for value in (False, True))
 
 
-def agree(first: Collection[Node], second: Collection[Node], fixed: dict[Any, float]) -> bool:
-    """Whether two graphs give the same results for a tensor of three equal elements.
+def _leaves(step: int, fixed: Mapping[Any, float]) -> Callable[[Node], float]:
+    """Arbitrary values, but for the `fixed` ones, by a leaf's operation and index."""
+    draw = partial(random.Random(step).uniform, 0.1, 0.9)
+    drawn = defaultdict(draw, {("step", 0): step, **fixed})
+    return lambda node: drawn[node.op, node.value]
 
-    Leaves take arbitrary values, but for those whose operation and index are in `fixed`.
-    """
 
-    def agree_at(step: int) -> bool:
-        drawn, source = {("step", 0): step, **fixed}, random.Random(step)
-
-        def leaf(node: Node) -> float:
-            return drawn.setdefault((node.op, node.value), source.uniform(0.1, 0.9))
-
+def agree(first: Collection[Node], second: Collection[Node], fixed: Mapping[Any, float]) -> bool:
+    """Whether two graphs give the same results for a tensor of three equal elements."""
+    for step in (1, 6, 100_000):
         # `total` is the only operation that numbers leave undecided.
-        a, b = (evaluate(roots, leaf, lambda total, term: 3 * term) for roots in (first, second))
-        finite = (pair for pair in zip(a, b, strict=True) if math.isfinite(sum(pair)))
-        return all(math.isclose(*pair, abs_tol=1e-12) for pair in finite)
-
-    return all(map(agree_at, (1, 6, 100_000)))
+        sample = partial(evaluate, leaf=_leaves(step, fixed), apply=lambda total, term: 3 * term)
+        for a, b in zip(sample(first), sample(second), strict=True):
+            if math.isfinite(a + b) and not math.isclose(a, b, abs_tol=1e-12):
+                return False
+    return True
