@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mmopt
 from mmopt.cli.tiny_gpt import TinyGPT
-from mmopt.stack import stamps
+from mmopt.stack import columns, stamps, watch
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:this Stack runs")
 
@@ -396,9 +396,10 @@ EDITS = {
 def either_stamps(request, monkeypatch):
     if request.param == "python":
         monkeypatch.setattr(stamps.native, "load", lambda _: (None, "not built"))
-        for name, function in runpy.run_module(stamps.__name__).items():
-            if name.startswith("stamp_"):
-                monkeypatch.setattr(stamps, name, function)
+        in_python = runpy.run_module(stamps.__name__)
+        monkeypatch.setattr(watch, "stamp_contents", in_python["stamp_contents"])
+        for user in (watch, columns):
+            monkeypatch.setattr(user, "stamp_addresses", in_python["stamp_addresses"])
 
 
 @pytest.mark.parametrize("edit", EDITS)

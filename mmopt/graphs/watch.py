@@ -20,7 +20,7 @@ from ..optim.base import FusedOptimizer
 from ..stack.calls import PLAIN
 from ..stack.columns import is_dense
 from ..stack.naming import plainly
-from ..stack.stamps import Addresses, Contents
+from ..stack.stamps import stamp_addresses, stamp_contents
 from ..stack.watch import HOOKS
 from ..torch_private import count_gradient_hooks
 
@@ -84,8 +84,10 @@ class Watch:
         code = getattr(self._function, "__code__", None)
         for label, value in (("the function", function), *others):
             plainly(self._visit, label, value, _names_in(code)[0] if code else frozenset())
-        self._contents = Contents(live for _, live, _ in self._dicts.values())
-        self._addresses = plainly(Addresses, filter(is_dense, self.tensors.values()))
+        self._live_dicts = tuple(live for _, live, _ in self._dicts.values())
+        self._dense = plainly(tuple, filter(is_dense, self.tensors.values()))
+        self._contents = stamp_contents(self._live_dicts)
+        self._addresses = plainly(stamp_addresses, self._dense)
         # A Stack's column knows when a member is frozen or hooked, and answers faster.
         columns = {getattr(tensor, "_column", None) for tensor in self.tensors.values()}
         self._columns = [each for each in columns if each and not each.needs_members]
@@ -109,12 +111,12 @@ class Watch:
         for label, read, value in self._values:
             if not is_same(read(), value):
                 return label
-        if not self._contents.is_unchanged():
+        if stamp_contents(self._live_dicts) != self._contents:
             for label, live, old in self._dicts.values():
                 for key in live.keys() | old.keys():
                     if not is_same(live.get(key), old.get(key)):
                         return f"{label}.{key}" if isinstance(key, str) else f"a hook of {label}"
-        if not plainly(self._addresses.is_unchanged):
+        if plainly(stamp_addresses, self._dense) != self._addresses:
             return "the memory of a tensor"
         if self._who_trains() != self._trains:
             return "a tensor's requires_grad or hooks"

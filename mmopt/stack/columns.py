@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from ..torch_private import count_gradient_hooks, version_of
 from .naming import plainly
 from .parameter import StackedParameter, own_grad, set_own_grad
-from .stamps import Addresses
+from .stamps import stamp_addresses
 
 requires_grad = attrgetter("requires_grad")
 
@@ -59,7 +59,7 @@ class Column:
                 member.data = row.copy_(member)
             # These share the members' version counters, and are read faster than a subclass.
             self._aliases = [member.detach() for member in members]
-        self._addresses, self._writes = Addresses(members), 0
+        self._addresses, self._writes = stamp_addresses(self.members), 0
         self.is_dissolved = self.has_bypassed_members = False
         self.are_parameters = isinstance(members[0], nn.Parameter)
         is_inexact = self.stacked.is_floating_point() or self.stacked.is_complex()
@@ -77,7 +77,7 @@ class Column:
                 vars(member)["_column"] = self
 
     def is_intact(self) -> bool:
-        return not self.is_dissolved and self._addresses.is_unchanged()
+        return not self.is_dissolved and stamp_addresses(self.members) == self._addresses
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         return list(map(id, tensors)) == list(map(id, self.members)) and self.is_intact()

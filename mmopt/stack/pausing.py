@@ -6,9 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+from ..plan.workspace import is_capturing
 
 
 class Pauses:

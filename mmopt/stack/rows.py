@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..plan.workspace import is_capturing
 from .calls import merged
-from .pausing import is_capturing
 
 
 class Rows:

@@ -5,19 +5,17 @@ one has to keep what it was taken of.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from types import CellType, MemberDescriptorType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from ..engine import native
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def _compiled(function: F) -> F:
+def _compiled(function: Callable[[Any], object]) -> Callable[[Any], object]:
     return getattr(native.load("cpu")[0], function.__name__, function)
 
 
@@ -44,26 +42,3 @@ def stamp_contents(containers: tuple[Any, ...]) -> object:
 @_compiled
 def stamp_addresses(tensors: tuple[Tensor, ...]) -> object:
     return list(map(Tensor.data_ptr, tensors))
-
-
-class Contents:
-    """Which objects some containers hold."""
-
-    def __init__(self, containers: Iterable[Any]) -> None:
-        self.containers = tuple(containers)
-        self._held = list(map(contents, self.containers))
-        self._stamp = stamp_contents(self.containers)
-
-    def is_unchanged(self) -> bool:
-        return self._stamp == stamp_contents(self.containers)
-
-
-class Addresses:
-    """Where some dense tensors lie."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.tensors = tuple(tensors)
-        self._stamp = stamp_addresses(self.tensors)
-
-    def is_unchanged(self) -> bool:
-        return self._stamp == stamp_addresses(self.tensors)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .calls import PLAIN
 from .columns import Column, is_dense
-from .stamps import Addresses, Contents, contents
+from .stamps import contents, stamp_addresses, stamp_contents
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -61,8 +61,14 @@ class Watch:
             containers += self._reach([*held, *_own_attributes(members)])
         in_columns = {id(member) for column in columns for member in column.members}
         others = [t for key, t in self.tensors.items() if key not in in_columns and is_dense(t)]
-        self._contents, self._addresses = Contents(containers), Addresses(others)
-        self._columns, self._classes = columns, list(map(type, self._modules))
+        self._containers, self._others, self._columns = tuple(containers), tuple(others), columns
+        self._held = list(map(contents, containers))
+        """Kept alive, or a new object could take the address of one that it has replaced."""
+        self._first_stamp = self._stamp()
+
+    def _stamp(self) -> tuple[object, ...]:
+        classes = list(map(type, self._modules))
+        return stamp_contents(self._containers), stamp_addresses(self._others), classes
 
     def _reach(self, pending: list[Any]) -> Iterator[Any]:
         """The containers that these objects lead to. Notes the tensors on the way."""
@@ -83,10 +89,5 @@ class Watch:
                 pending.append(namespace)
 
     def holds(self) -> bool:
-        return (
-            self._contents.is_unchanged()
-            and not any(self._empty)
-            and self._classes == list(map(type, self._modules))
-            and self._addresses.is_unchanged()
-            and all(map(Column.is_intact, self._columns))
-        )
+        is_unchanged = self._stamp() == self._first_stamp and not any(self._empty)
+        return is_unchanged and all(map(Column.is_intact, self._columns))
