@@ -1,25 +1,24 @@
-"""Decides for each call whether it is batched, and gets the batched pass ready."""
+"""Decides for each call whether it is batched or loops."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import torch_private
-from .binding import Binding, Captures
-from .calls import Call, Unbatchable, map_leaves
-from .capture import LOCK, Trace, without_validation
-from .columns import requires_grad
-from .graph import Output
+from .binding import Binding
+from .calls import Call, Unbatchable, merged
+from .capture import LOCK, Captures, Trace, without_validation
+from .columns import Columns, requires_grad
 from .naming import plainly
 from .pausing import Pauses
-from .perceptron import Perceptron
+from .perceptron import as_perceptron
 from .storage import Storage
 from .watch import Opaque, Watch
 
-ONE_MEMBER = "one member runs faster by itself"
+_ONE_MEMBER = "one member runs faster by itself"
 _MOST_SELF_EDITS = 3
 """A forward pass may fill a cache or two. One that always edits its module is not tried again."""
 
@@ -37,8 +36,8 @@ class _Findings:
 
     def __init__(self, members: dict[str, Any], storage: Storage) -> None:
         self.members, self.columns = members, storage.columns()
-        self.perceptron = Perceptron.of(list(members.values()), self.columns)
-        self.watch = Watch(members, self.columns, deep=self.perceptron is None)
+        self.perceptron = as_perceptron(list(members.values()), self.columns)
+        self.watch = Watch(members, [*self.columns.values()], deep=self.perceptron is None)
         self.parameters = list(
             {id(p): p for m in members.values() for p in m.parameters()}.values()
         )
@@ -50,10 +49,9 @@ class Batcher(Opaque):
     """All that a stack has worked out from its members, which remain the truth."""
 
     def __init__(self) -> None:
-        self.storage, self.pauses = Storage(), Pauses()
+        self.storage, self.pauses, self._captures = Storage(), Pauses(), Captures()
         self.reason: str | None = None
-        self.warned = {ONE_MEMBER}
-        self._captures: Captures | None = None
+        self._warned = {_ONE_MEMBER}
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,90 +77,93 @@ class Batcher(Opaque):
         with LOCK:
             return [*self._current(stack._modules).parameters, *stack.parameters(recurse=False)]
 
-    def prepare(self, members: dict[str, Any], call: Call, training: bool) -> Pass | str:
-        """The batched pass, or the reason to loop. Nothing is computed or changed yet."""
+    def prepare(self, members: dict[str, Any], call: Call, training: bool) -> Pass:
+        """The batched pass, which has not run yet, or else one that returns a loop's result."""
+        self_edits = self._self_edits[training]
         if reason := _unbatchable_context():
-            return reason
+            return self._fall_back(members, call, reason)
+        if len(self_edits) >= _MOST_SELF_EDITS:
+            return self._fall_back(members, call, self_edits[-1])
         with LOCK:
-            if len(reasons := self._self_edits[training]) >= _MOST_SELF_EDITS:
-                return reasons[-1]
             findings = self._current(members)
-            if findings.perceptron and _is_one_matrix(call):
-                operands = [column.operand() for column in findings.perceptron.columns]
-                return Pass(findings.perceptron, (call.args[0], *operands), self._finish_direct)
-            if len(members) == 1:
-                return ONE_MEMBER
-            if findings.refusals and call.kind() in findings.refusals:
-                return findings.refusals[call.kind()]
             try:
-                with without_validation():
-                    found = self._captured(findings, members, call)
+                batched = self._batched(findings, call)
             except Unbatchable as error:
-                return str(error)
-            reasons.clear()
-            return found
+                reason = str(error)
+            else:
+                self.reason = None
+                self_edits.clear()
+                return batched
+        looped = self._fall_back(members, call, reason)
+        # Bad input has raised by now, and is no reason to loop again.
+        findings.refusals[call.kind()] = reason
+        self_edits[:] = [] if findings.watch.holds() else [*self_edits, reason]
+        return looped
 
-    def may_run_plainly(self) -> bool:
-        """Whether a loop can spare the members their `__torch_function__`, which takes time."""
-        bypassed = (c.has_bypassed_members for found in self._findings for c in found.columns)
-        return not (torch.is_grad_enabled() and any(bypassed))
+    def loop(self, members: dict[str, Any], call: Call) -> Any:
+        results, calls = [], [call.row(row)[0] for row in range(len(members))]
+        for (name, member), own in zip(members.items(), calls, strict=True):
+            with self.pauses.around(name, member):
+                results.append(member(*own.args, **own.kwargs))
+        return merged(results)
 
-    def note_loop(self, call: Call, training: bool, reason: str) -> None:
-        """After a loop has run. Bad input has raised by then, and is no reason to loop again."""
-        reasons = self._self_edits[training]
-        if self._findings and len(reasons) < _MOST_SELF_EDITS and not _unbatchable_context():
-            self._findings[0].refusals[call.kind()] = reason
-            reasons[:] = [] if self._findings[0].watch.holds() else [*reasons, reason]
+    def _fall_back(self, members: dict[str, Any], call: Call, reason: str) -> Pass:
+        # The members' `__torch_function__` takes time. A loop needs it only if forward() could ask
+        # autograd for their gradients from an earlier batched pass.
+        columns = (column for findings in self._findings for column in findings.columns.values())
+        if torch.is_grad_enabled() and any(column.has_bypassed_members for column in columns):
+            result = self.loop(members, call)
+        else:
+            result = plainly(self.loop, members, call)
+        self.reason = reason
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"this Stack runs its members in a loop, because {reason}", stacklevel=4)
+        return Pass(tuple, (), lambda _: result)
 
-    def _captured(self, findings: _Findings, members: dict[str, Any], call: Call) -> Pass:
-        captures = self._captures = self._captures or Captures()
-        first, (own, wholes) = next(iter(members.values())), call.row(0)
-        # A forward pass may ask whether a weight trains, and freezing one is no edit to a module.
-        mixed = [column for column in findings.columns if column.needs_members]
-        trains = plainly(_who_trains, mixed) if mixed else ()
-        trace = plainly(captures.first.recall, first, own)
-        binding = findings.bindings.get((trace.graph, trains)) if trace else None
-        if not (trace and binding and plainly(binding.holds, trace, own)):
-            traces = plainly(captures.trace_all, members, own)
-            trace, held = traces[0][1], findings.watch.tensors
-            binding = Binding(list(members.values()), traces, findings.columns, held)
-            if binding.draws() and not (
-                torch.is_grad_enabled() or torch.is_inference_mode_enabled()
-            ):
-                # If this pass is recomputed with gradients, that has to be batched too.
-                with torch.enable_grad():
-                    plainly(captures.first.trace, first, own)
-            findings.bindings[trace.graph, trains] = binding
+    def _batched(self, findings: _Findings, call: Call) -> Pass:
+        if (perceptron := findings.perceptron) and _is_one_matrix(call):
+            operands = [column and column.operand() for column in perceptron.columns]
+            return Pass(perceptron, (*call.args, *operands), self.storage.check_before_backward)
+        if len(findings.members) == 1:
+            raise Unbatchable(_ONE_MEMBER)
+        if findings.refusals and (reason := findings.refusals.get(call.kind())):
+            raise Unbatchable(reason)
+        own, wholes = call.row(0)
+        with without_validation():
+            trace, binding = plainly(self._bind, findings, own)
         program, inputs = binding.program(trace, wholes)
         remembered = self.pauses.remember(inputs[index] for index in trace.graph.updated)
-        return Pass(program, inputs, partial(self._finish, trace, remembered))
 
-    def _finish(self, trace: Trace, remembered: Any, outputs: Sequence[Any]) -> Any:
-        self.pauses.restore(remembered)
-        self._watch_backward(outputs)
-        returned = iter(outputs[len(trace.graph.nodes[-1].args[0]) :])
+        def finish(outputs: Sequence[Any]) -> Any:
+            self.pauses.restore(remembered)
+            return trace.filled(list(map(self.storage.check_before_backward, outputs)))
 
-        def fill(leaf: Any) -> Any:
-            if type(leaf) is Output:
-                return outputs[leaf.index]
-            return next(returned) if isinstance(leaf, Tensor) else leaf
+        return Pass(program, inputs, finish)
 
-        return map_leaves(fill, trace.result)
+    def _bind(self, findings: _Findings, call: Call) -> tuple[Trace, Binding]:
+        """What the first member would do with its call, once all others are known to do so too."""
+        first = next(iter(findings.members.values()))
+        # A forward pass may ask whether a weight trains, and freezing one is no edit to a module.
+        trains = _who_trains(findings.columns)
+        if trace := self._captures.first.recall(first, call):
+            binding = findings.bindings.get((trace.graph, trains))
+            if binding and binding.holds(trace, call):
+                return trace, binding
+        traces = self._captures.trace_all(findings.members, call)
+        members, trace = list(findings.members.values()), traces[0][1]
+        binding = Binding(members, traces, findings.columns, findings.watch.tensors)
+        if binding.draws() and not (torch.is_grad_enabled() or torch.is_inference_mode_enabled()):
+            # If this pass is recomputed with gradients, that has to be batched too.
+            with torch.enable_grad():
+                self._captures.first.trace(first, call)
+        findings.bindings[trace.graph, trains] = binding
+        return trace, binding
 
-    def _finish_direct(self, outputs: Sequence[Tensor]) -> Tensor:
-        self._watch_backward(outputs)
-        return outputs[0]
 
-    def _watch_backward(self, outputs: Sequence[Any]) -> None:
-        for output in outputs:
-            if isinstance(output, Tensor) and output.requires_grad:
-                # A view that is changed in place gets a new node, but its base keeps the old one.
-                node: Any = torch_private.base_of(output).grad_fn or output.grad_fn
-                node.register_prehook(self.storage.note_writes)
-
-
-def _who_trains(columns: Sequence[Any]) -> tuple[Any, ...]:
-    found = (tuple(map(requires_grad, column.members)) for column in columns)
+def _who_trains(columns: Columns) -> tuple[Any, ...]:
+    """Each member's `requires_grad`, for the columns in which they differ."""
+    found = (tuple(map(requires_grad, c.members)) for c in columns.values() if c.needs_members)
     return tuple(flags for flags in found if len(set(flags)) > 1)
 
 

@@ -1,4 +1,4 @@
-"""Shows that every member does what the first does, and finds their operands for its graph."""
+"""Finds all members' operands for the first member's graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,86 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .calls import PLAIN, Call, Unbatchable, leaves
-from .capture import Capture, Trace, new_name
-from .columns import Column, is_dense, requires_grad
-from .graph import Output
-from .purity import example, name_of
+from .calls import Call, Unbatchable
+from .capture import Capture, Trace
+from .columns import Column, Columns, ids_of, is_dense, requires_grad
+from .purity import example
 from .rewrite import draws, rewritten
 from .rows import Numbers
-
-
-class Captures:
-    """The first member's capture, and one for each member that passes the guards of no other."""
-
-    def __init__(self) -> None:
-        self._name = new_name()
-        self.forget()
-
-    def forget(self) -> None:
-        self.first, self._others = Capture(self._name), dict[str, Capture]()
-
-    def trace_all(self, members: dict[str, Any], call: Call) -> list[tuple[Capture, Trace]]:
-        """Raises unless the graphs differ at most in their constants.
-
-        Dynamo makes an input of a size or a float once it has seen that vary. Graphs from before
-        and after it has learned so are unlike, which capturing them all again mends.
-        """
-        (first_name, first), *others = members.items()
-        self._others = {name: own for name, own in self._others.items() if name in members}
-        inputs = None
-        while True:
-            found = [(self.first, self.first.trace(first, call))]
-            model, known = found[0][1], {self.first: None}
-            for name, member in others:
-                found.append(self._trace(name, member, call, known))
-                known[found[-1][0]] = None
-                if difference := _difference(model, found[-1][1]):
-                    break
-            else:
-                return found
-            if len(model.inputs) in (inputs, len(found[-1][1].inputs)) and inputs is not None:
-                raise Unbatchable(
-                    f"{first_name!r} and {name!r} differ in {difference}: give the members the "
-                    "same layers, attributes, hooks and train() or eval() mode"
-                )
-            inputs = len(model.inputs)
-            self.forget()
-
-    def _trace(self, name: str, member: nn.Module, call: Call, known: Any) -> tuple[Capture, Trace]:
-        for capture in known:
-            if trace := capture.recall(member, call):
-                return capture, trace
-        capture = self._others.setdefault(name, Capture(self._name))
-        return capture, capture.trace(member, call)
-
-
-def _difference(ours: Trace, theirs: Trace) -> str | None:
-    if ours.graph is not theirs.graph and ours.graph.outline != theirs.graph.outline:
-        operators = [
-            [
-                (node, own)
-                for node, own in zip(g.nodes, g.outline, strict=True)
-                if node not in g.inputs
-            ]
-            for g in (ours.graph, theirs.graph)
-        ]
-        for (one, its), (other, others) in zip(*operators, strict=False):
-            if its[0] != others[0]:
-                return f"an operator ({name_of(one)} against {name_of(other)})"
-        return "the operands of an operator"
-    return None if _skeleton(ours.result) == _skeleton(theirs.result) else "what they return"
-
-
-def _skeleton(result: Any) -> list[Any]:
-    return [
-        (Output, leaf.index)
-        if type(leaf) is Output
-        else leaf
-        if isinstance(leaf, PLAIN)
-        else Tensor
-        for leaf in leaves(result)
-    ]
 
 
 class Binding:
@@ -95,18 +21,18 @@ class Binding:
         self,
         members: Sequence[nn.Module],
         traces: list[tuple[Capture, Trace]],
-        columns: Sequence[Column],
+        columns: Columns,
         held: dict[int, Tensor],
     ) -> None:
         """`held` has the tensors whose replacement would count as an edit."""
-        self.graph, self._size = traces[0][1].graph, len(members)
-        graph, by_members = self.graph, {tuple(map(id, c.members)): c for c in columns}
+        self.graph = graph = traces[0][1].graph
+        self._size = len(members)
         self.columns: dict[int, Column] = {}
         self._scattered: dict[int, tuple[tuple[Tensor, ...], bool]] = {}
         """Tensors that are in no column, and whether they are aliases of one."""
         self._floats: dict[int, Numbers] = {}
         for index, found in enumerate(zip(*(trace.inputs for _, trace in traces), strict=True)):
-            if column := by_members.get(tuple(map(id, found))):
+            if column := columns.get(ids_of(found)):
                 self.columns[index] = column
             elif index in graph.float_inputs:
                 if len(set(values := [float(value) for value in found])) > 1:

@@ -1,4 +1,4 @@
-"""Has Dynamo turn one member's forward pass into a graph, and later vouch that it still is."""
+"""Has Dynamo turn the members' forward passes into one graph, and later check that it holds."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from torch.distributions import Distribution
 
 from .. import torch_private
-from .calls import PLAIN, Call, Unbatchable, leaves
+from .calls import PLAIN, Call, Unbatchable, leaves, map_leaves
 from .graph import Graph, Output
 
 LOCK = threading.RLock()
@@ -36,6 +36,17 @@ class Trace(NamedTuple):
     """The graph's, and then the weights and arguments that the member returns as they are."""
     result: Any
     """It has an `Output` in place of each value that the graph computes."""
+
+    def filled(self, outputs: Sequence[Any]) -> Any:
+        """The result, with a program's outputs in place of one member's values."""
+        returned = iter(outputs[len(self.graph.outputs) :])
+
+        def fill(leaf: Any) -> Any:
+            if type(leaf) is Output:
+                return outputs[leaf.index]
+            return next(returned) if isinstance(leaf, Tensor) else leaf
+
+        return map_leaves(fill, self.result)
 
 
 @torch.compiler.assume_constant_result
@@ -63,11 +74,6 @@ def without_validation() -> Iterator[None]:
         Distribution.set_default_validate_args(validates)
 
 
-def new_name() -> str:
-    """Captures of one name share what Dynamo learns about the sizes and numbers that vary."""
-    return next(_names)
-
-
 class Capture:
     """Dynamo keeps graphs with a code object, so each capture has a copy of `_forward`."""
 
@@ -83,23 +89,81 @@ class Capture:
         if found := self.recall(member, call):
             return found
         try:
-            result = self._compile(member, call)
+            with torch_private.strict_dynamo(), warnings.catch_warnings():
+                warnings.filterwarnings("error", _SIDE_EFFECTS)
+                warnings.filterwarnings("ignore", _HARMLESS)
+                _thread.is_capturing = True
+                compiled = torch.compile(self._forward, backend=_backend, fullgraph=True)
+                result = compiled(member, call.args, call.kwargs)
         except Exception as error:
             raise _explained(error, member) from error
+        finally:
+            _thread.is_capturing = False
         if found := _trace(result):
             return found
         raise Unbatchable("forward() returns nothing that it computes, or Dynamo is turned off")
 
-    def _compile(self, member: nn.Module, call: Call) -> Any:
-        with torch_private.strict_dynamo(), warnings.catch_warnings():
-            warnings.filterwarnings("error", _SIDE_EFFECTS)
-            warnings.filterwarnings("ignore", _HARMLESS)
-            _thread.is_capturing = True
-            try:
-                compiled = torch.compile(self._forward, backend=_backend, fullgraph=True)
-                return compiled(member, call.args, call.kwargs)
-            finally:
-                _thread.is_capturing = False
+
+class Captures:
+    """The first member's capture, and one for each member that passes the guards of no other."""
+
+    def __init__(self) -> None:
+        self._name = next(_names)
+        """Captures of one name share what Dynamo learns about the sizes and numbers that vary."""
+        self.first, self._others = Capture(self._name), dict[str, Capture]()
+
+    def trace_all(self, members: dict[str, Any], call: Call) -> list[tuple[Capture, Trace]]:
+        """Raises unless the graphs differ at most in their constants.
+
+        Dynamo makes an input of a size or a float once it has seen that vary. Graphs from before
+        and after it has learned so are unlike, which capturing them all again mends.
+        """
+        (first_name, first), *others = members.items()
+        self._others = {name: own for name, own in self._others.items() if name in members}
+        inputs = None
+        while True:
+            ours = self.first.trace(first, call)
+            found, known = [(self.first, ours)], [self.first]
+            for name, member in others:
+                capture, theirs = self._trace(name, member, call, known)
+                if difference := _difference(ours, theirs):
+                    break
+                found.append((capture, theirs))
+            else:
+                return found
+            if inputs is not None and len(ours.inputs) in (inputs, len(theirs.inputs)):
+                raise Unbatchable(
+                    f"{first_name!r} and {name!r} differ in {difference}: give the members the "
+                    "same layers, attributes, hooks and train() or eval() mode"
+                )
+            inputs = len(ours.inputs)
+            self.first, self._others = Capture(self._name), {}
+
+    def _trace(
+        self, name: str, member: nn.Module, call: Call, known: list[Capture]
+    ) -> tuple[Capture, Trace]:
+        """A member that passes the guards of no known capture adds its own to them."""
+        for capture in known:
+            if trace := capture.recall(member, call):
+                return capture, trace
+        known.append(capture := self._others.setdefault(name, Capture(self._name)))
+        return capture, capture.trace(member, call)
+
+
+def _difference(ours: Trace, theirs: Trace) -> str | None:
+    if ours.graph.outline != theirs.graph.outline:
+        for one, other in zip(ours.graph.operators, theirs.graph.operators, strict=False):
+            if one != other:
+                return f"an operator ({one} against {other})"
+        return "the operands of an operator"
+
+    def describe(leaf: Any) -> Any:
+        if type(leaf) is Output:
+            return Output, leaf.index
+        return Tensor if isinstance(leaf, Tensor) else leaf
+
+    results = [list(map(describe, leaves(trace.result))) for trace in (ours, theirs)]
+    return None if results[0] == results[1] else "what they return"
 
 
 def _trace(result: Any) -> Trace | None:

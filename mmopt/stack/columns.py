@@ -27,6 +27,10 @@ def is_dense(tensor: Tensor) -> bool:
     )
 
 
+def ids_of(tensors: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(map(id, tensors))
+
+
 def _stacked_like(example: Tensor, count: int) -> Tensor:
     """Room for `count` dense tensors in the example's memory format, one after another."""
     strides = torch.empty_like(example, device="meta").stride()
@@ -78,9 +82,6 @@ class Column:
 
     def is_intact(self) -> bool:
         return not self.is_dissolved and stamp_addresses(self.members) == self._addresses
-
-    def holds(self, tensors: Sequence[Tensor]) -> bool:
-        return list(map(id, tensors)) == list(map(id, self.members)) and self.is_intact()
 
     def note_writes(self) -> None:
         """Autograd looks at the version of `stacked`, which a write to a member leaves alone."""
@@ -184,6 +185,10 @@ class Column:
             with torch.inference_mode(False):
                 hand_out = partial(plainly, _hand_out, self.members)
                 self.stacked.requires_grad_().register_post_accumulate_grad_hook(hand_out)
+
+
+Columns = dict[tuple[int, ...], Column]
+"""Each by the ids of its members."""
 
 
 def _is_distributed() -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from .purity import is_float_input, purify, tensors_of
+from .purity import is_float_input, name_of, purify, tensors_of
 
 
 class Output:
@@ -27,7 +27,8 @@ class Graph:
         self.float_inputs = {i for i, node in enumerate(self.inputs) if is_float_input(node)}
         updated = {found for node in self.nodes for found in node.meta.get("updates", ())}
         self.updated = [index for index, node in enumerate(self.inputs) if node in updated]
-        self._count = len(self.nodes[-1].args[0])
+        self.outputs = self.nodes[-1].args[0]
+        self.operators = [name_of(node) for node in self.nodes if node.op != "placeholder"]
         self.constants: list[Any] = []
         """The numbers in the operators' arguments, in order."""
         self._order = {node: index for index, node in enumerate(self.nodes)}
@@ -51,7 +52,7 @@ class Graph:
         return node.op == "placeholder" or node.target, arguments, forms, node.meta["modes"]
 
     def __call__(self, *inputs: Any) -> list[Output]:
-        return [Output(self, inputs, index) for index in range(self._count)]
+        return [Output(self, inputs, index) for index in range(len(self.outputs))]
 
 
 def is_constant(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """Stack."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .batcher import Batcher, Pass
-from .calls import Call, merged
+from .calls import Call
 from .capture import is_being_captured
 from .naming import plainly
 
@@ -119,7 +118,7 @@ class Stack(nn.ModuleDict):
     def forward(self, *args: Any, _has_rows: bool = False, **kwargs: Any) -> Any:
         """Runs every member on the same inputs."""
         if torch.compiler.is_dynamo_compiling() and is_being_captured():  # by a stack of stacks
-            return self._loop(Call(args, kwargs, _has_rows))
+            return self._batcher.loop(self._modules, Call(args, kwargs, _has_rows))
         return self._run(args, kwargs, _has_rows)
 
     # Under torch.compile, the program is the one call in here that is compiled.
@@ -132,30 +131,10 @@ class Stack(nn.ModuleDict):
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_rows: bool) -> Pass:
         if not self._modules:
             raise ValueError("the stack is empty: add a member")
-        call, batcher = Call(args, kwargs, has_rows), self._batcher
+        call = Call(args, kwargs, has_rows)
         if has_rows:
             call.check_rows(len(self))
-        found = batcher.prepare(self._modules, call, self.training)
-        if isinstance(found, Pass):
-            batcher.reason = None
-            return found
-        result = plainly(self._loop, call) if batcher.may_run_plainly() else self._loop(call)
-        batcher.note_loop(call, self.training, found)
-        batcher.reason = found
-        if found not in batcher.warned:
-            batcher.warned.add(found)
-            warnings.warn(f"this Stack runs its members in a loop, because {found}", stacklevel=2)
-        return Pass(tuple, (), lambda _: result)
-
-    def _loop(self, call: Call) -> Any:
-        results, calls = [], [call.row(row)[0] for row in range(len(self))]
-        for (name, member), (args, kwargs, _) in zip(self.items(), calls, strict=True):
-            if torch.compiler.is_dynamo_compiling() and not self._paused:
-                results.append(member(*args, **kwargs))
-                continue
-            with self._batcher.pauses.around(name, member):
-                results.append(member(*args, **kwargs))
-        return merged(results)
+        return self._batcher.prepare(self._modules, call, self.training)
 
     def _restack(self) -> None:
         # Dropped first, since what was worked out holds on to the memory that is about to move.

@@ -44,7 +44,9 @@ class Pauses:
     @contextmanager
     def around(self, name: str, member: nn.Module) -> Iterator[None]:
         """For one member's turn in a loop, in which it may also assign new buffers."""
-        if name not in self._paused or not (self._paused[name] or is_capturing()):
+        # A member may be paused after a CUDA graph was captured. Dynamo cannot trace the question.
+        may_pause_later = not torch.compiler.is_dynamo_compiling() and is_capturing()
+        if name not in self._paused or not (self._paused[name] or may_pause_later):
             yield
             return
         registries = [(module._buffers, dict(module._buffers)) for module in member.modules()]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .calls import PLAIN
-from .columns import Column
+from .columns import Column, Columns, ids_of
 from .linear import times_columns
 from .rows import Numbers, Rows, dropout
 from .watch import HOOKS, attributes
@@ -20,52 +20,53 @@ _ELEMENTWISE = (
 class Perceptron:
     """It needs no capture, and keeps a sample in each column from the first layer to the last."""
 
-    def __init__(self, layers: list[tuple[Any, ...]], columns: list[Column]) -> None:
-        self._layers, self.columns = layers, columns
+    def __init__(self) -> None:
+        self.layers: list[nn.Module] = []
+        """The first member's."""
+        self.columns: list[Column | None] = []
+        """The weight and the bias of each Linear layer, in turn."""
+        self.rates: list[float | Numbers] = []
+        """That of each Dropout layer."""
 
-    @staticmethod
-    def of(members: Sequence[Any], columns: Sequence[Column]) -> "Perceptron | None":
-        first = members[0]
-        if any(type(m) is not nn.Sequential or len(m) != len(first) for m in members):
-            return None
-        if not (len(first) and type(first[0]) is nn.Linear and _are_alike(members)):
-            return None
-        by_members = {tuple(map(id, column.members)): column for column in columns}
-        layers: list[tuple[Any, ...]] = []
-        used: list[Column] = []
-        for own in zip(*members, strict=True):
-            kind, settings = type(own[0]), list[Any]([None, None])
-            if kind not in (nn.Linear, nn.Dropout, *_ELEMENTWISE) or not _are_alike(own):
-                return None
-            if kind is nn.Dropout:
-                rates = [float(layer.p) for layer in own]
-                settings = [Numbers(rates) if len(set(rates)) > 1 else rates[0], own[0].training]
-            for slot, key in enumerate(("weight", "bias") if kind is nn.Linear else ()):
-                tensors = [getattr(layer, key) for layer in own]
-                if column := by_members.get(tuple(map(id, tensors))):
-                    settings[slot] = len(used)
-                    used.append(column)
-                elif any(tensor is not None for tensor in tensors):
-                    return None
-            layers.append((own[0], *settings))
-        return Perceptron(layers, used)
-
-    def __call__(self, inputs: Tensor, *operands: Tensor) -> tuple[Tensor]:
-        """`inputs` is a batch of vectors, or one batch for each member."""
-        size = len(operands[0])
+    def __call__(self, inputs: Tensor, *operands: Any) -> Tensor:
+        """`inputs` is a batch of vectors, or one for each member. Each column has an operand."""
+        size, tensors, rates = len(operands[0]), iter(operands), iter(self.rates)
         hidden, is_fresh = inputs.mT.expand(size, -1, -1), False
-        for layer, first, second in self._layers:
+        for layer in self.layers:
             if type(layer) is nn.Linear:
-                bias = None if second is None else operands[second]
-                hidden = times_columns(operands[first], hidden, bias)
+                hidden = times_columns(next(tensors), hidden, bias=next(tensors))
             elif type(layer) is nn.Dropout:
-                hidden = dropout(size, Rows(hidden), first, second)
+                hidden = dropout(size, Rows(hidden), next(rates), layer.training)
             elif is_fresh and type(layer) is nn.ReLU:
                 hidden = hidden.relu_()
             else:
                 hidden = layer.forward(hidden)
             is_fresh = type(layer) is nn.Linear
-        return (hidden.mT.contiguous(),)
+        return hidden.mT.contiguous()
+
+
+def as_perceptron(members: Sequence[Any], columns: Columns) -> Perceptron | None:
+    first = members[0]
+    if any(type(m) is not nn.Sequential or len(m) != len(first) for m in members):
+        return None
+    if not (len(first) and type(first[0]) is nn.Linear and _are_alike(members)):
+        return None
+    found = Perceptron()
+    for layers in zip(*members, strict=True):
+        kind = type(layers[0])
+        if kind not in (nn.Linear, nn.Dropout, *_ELEMENTWISE) or not _are_alike(layers):
+            return None
+        found.layers.append(layers[0])
+        if kind is nn.Dropout:
+            rates = [float(layer.p) for layer in layers]
+            found.rates.append(Numbers(rates) if len(set(rates)) > 1 else rates[0])
+        elif kind is nn.Linear:
+            for tensors in zip(*((layer.weight, layer.bias) for layer in layers), strict=True):
+                column = columns.get(ids_of(tensors))
+                if column is None and any(tensor is not None for tensor in tensors):
+                    return None
+                found.columns.append(column)
+    return found
 
 
 def _are_alike(layers: Sequence[nn.Module]) -> bool:

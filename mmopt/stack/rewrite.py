@@ -79,7 +79,7 @@ def rewritten(
     given = {tensor.untyped_storage() for node in graph.inputs for tensor in tensors_of(node)}
     ends = [
         (twins[end], any(tensor.untyped_storage() in given for tensor in tensors_of(end)))
-        for end in graph.nodes[-1].args[0]
+        for end in graph.outputs
     ]
     ends += [(node, True) for node in inputs[len(graph.inputs) :]]
     new.output([new.call_function(_result, (size, rewriter.marked(n), c)) for n, c in ends])

@@ -3,14 +3,13 @@
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..torch_private import without_modes
-from .columns import Column, is_dense
+from ..torch_private import base_of, without_modes
+from .columns import Column, Columns, ids_of, is_dense
 from .stamps import stamp_contents
 
 
@@ -42,25 +41,23 @@ def _stackable(members: Iterable[nn.Module]) -> dict[str, list[Tensor]]:
 
 
 class _Layout:
-    """Where the gradients of an optimizer's parameters are, given the columns that have them."""
+    """Sorts an optimizer's parameters into whole columns and others."""
 
     def __init__(self, params: Sequence[Tensor], columns: list[Column]) -> None:
-        self.params, self.columns = list(params), columns
-        self.stamp = stamp_contents((self.params,))
+        self.params = list(params)
+        self.key = stamp_contents((self.params,)), columns
+        listed = set(map(id, params))
+        self.columns = [column for column in columns if listed.issuperset(map(id, column.members))]
         places = {
             id(member): (index, row)
-            for index, column in enumerate(columns)
+            for index, column in enumerate(self.columns)
             for row, member in enumerate(column.members)
         }
         self.others = [param for param in params if id(param) not in places]
-        places |= {id(param): (len(columns) + i, -1) for i, param in enumerate(self.others)}
+        places |= {id(param): (i, -1) for i, param in enumerate(self.others, len(self.columns))}
+        self.sources = [places[id(param)][0] for param in params]
+        """For each parameter, where its gradient is among the columns' and then the others'."""
         self.rows = [places[id(param)][1] for param in params]
-        # With two more, itemgetter returns a tuple however few parameters there are.
-        self.spread = itemgetter(*(places[id(param)][0] for param in params), -1, -1)
-        listed = set(map(id, params))
-        self.whole = [c for c in columns if listed.issuperset(map(id, c.members))]
-        cleared = {id(member) for column in self.whole for member in column.members}
-        self.apart = [param for param in params if id(param) not in cleared]
 
 
 class Storage:
@@ -75,56 +72,65 @@ class Storage:
                 column.dissolve()
 
     def restack(self, members: Iterable[nn.Module]) -> None:
-        old = {id(column.members[0]): column for column in self._columns}
+        old = self.columns()
         self._columns, self._layouts = [], {}
         for tensors in _stackable(members).values():
-            column = old.pop(id(tensors[0]), None)
-            self._columns.append(column if column and column.holds(tensors) else Column(tensors))
+            self._columns.append(old.pop(ids_of(tensors), None) or Column(tensors))
         for column in old.values():
             column.dissolve()
 
     def release(self, member: nn.Module) -> None:
         """Gives a member that has left memory of its own, so that the others' can be freed."""
         own = set(map(id, named_tensors(member).values()))
-        for column in self.columns():
+        for column in self.columns().values():
             column.dissolve()
             for tensor in column.members:
                 if id(tensor) in own:
                     with torch.inference_mode(False):
                         tensor.data = tensor.data.clone()
 
-    def columns(self) -> list[Column]:
+    def columns(self) -> Columns:
         """A column is given up for good once somebody has pointed a member elsewhere."""
         for column in self._columns:
             if not column.is_intact():
                 column.dissolve()
         self._columns = [column for column in self._columns if not column.is_dissolved]
-        return list(self._columns)
+        return {ids_of(column.members): column for column in self._columns}
 
-    def note_writes(self, _grads: Any) -> None:
-        """A hook for the start of a backward pass. It keeps the columns while the graph lasts."""
+    def check_before_backward(self, output: Any) -> Any:
+        """Has the backward pass of this output notice writes to the members. Returns the output."""
+        if isinstance(output, Tensor) and output.requires_grad:
+            # A view that is changed in place gets a new node, but its base keeps the old one.
+            node: Any = base_of(output).grad_fn or output.grad_fn
+            node.register_prehook(
+                self._note_writes
+            )  # This keeps the columns while the graph lasts.
+        return output
+
+    def _note_writes(self, _grads: Any) -> None:
         for column in self._columns:
             if not column.is_dissolved:
                 column.note_writes()
 
     def _layout(self, use: str, params: Sequence[Tensor], columns: list[Column]) -> _Layout:
-        layout, stamp = self._layouts.get(use), stamp_contents((params,))
-        if layout is None or layout.columns != columns or layout.stamp != stamp:
+        layout = self._layouts.get(use)
+        if layout is None or layout.key != (stamp_contents((params,)), columns):
             layout = self._layouts[use] = _Layout(params, columns)
         return layout
 
+    def _of_parameters(self) -> list[Column]:
+        return [c for c in self._columns if c.are_parameters and not c.is_dissolved]
+
     def step_gradients(self, params: Sequence[Tensor]) -> tuple[list[Tensor | None], list[int]]:
-        columns = [c for c in self._columns if c.are_parameters and not c.is_dissolved]
-        columns = [column for column in columns if not column.has_own_gradients()]
+        columns = [column for column in self._of_parameters() if not column.has_own_gradients()]
         layout = self._layout("step", params, columns)
-        grads = [column.stacked.grad for column in columns]
+        grads = [column.stacked.grad for column in layout.columns]
         grads += [param.grad for param in layout.others]
-        return list(layout.spread([*grads, None])[:-2]), layout.rows
+        return [grads[source] for source in layout.sources], layout.rows
 
     def clear_gradients(self, params: Sequence[Tensor]) -> None:
-        columns = [c for c in self._columns if c.are_parameters and not c.is_dissolved]
-        layout = self._layout("clear", params, columns)
-        for column in layout.whole:
+        layout = self._layout("clear", params, self._of_parameters())
+        for column in layout.columns:
             column.clear_gradients()
-        for param in layout.apart:
+        for param in layout.others:
             param.grad = None
