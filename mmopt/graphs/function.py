@@ -32,6 +32,7 @@ _PAYS_OFF, _MOST_RESTARTS = 10, 10
 """Replays that make a capture worth its time, and how often in a row they may fail to come."""
 _REST = 100
 """Plain calls before the next attempt, once that has happened."""
+_EDIT = "it changes {} on the host, which no replay would: do that between calls"
 
 
 def graphed(*optimizers: torch.optim.Optimizer) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -149,7 +150,7 @@ class _Signature:
         if self._watch and (change := self._watch.change()):
             self._restart(change)
         if len(self._edits) > 1:
-            raise self._refusal(self._edit(self._edits[-1]))
+            raise self._refusal(_EDIT.format(self._edits[-1]))
         if self._graph is None and self._calls >= _WARM_UP and not self._edits:
             try:
                 self._graph, self._calls = self._capture(arguments), 0
@@ -200,7 +201,7 @@ class _Signature:
                 cause = "it waits for the GPU or copies to it: pass GPU tensors in and out"
             raise self._refusal(cause) from error
         if edit := self._find_edit(before):
-            raise self._refusal(self._edit(edit))
+            raise self._refusal(_EDIT.format(edit))
         return graph
 
     def _find_edit(self, before: dict[str, Any]) -> str | None:
@@ -217,10 +218,6 @@ class _Signature:
             others += [("a step hook", hooks) for hooks in step_hooks(optimizer)]
             others += getattr(optimizer, "models", {}).items()
         return Watch(self._function, others)
-
-    @staticmethod
-    def _edit(label: str) -> str:
-        return f"it changes {label} on the host, which no replay would: do that between calls"
 
     def _refusal(self, cause: str) -> RuntimeError:
         name = getattr(self._function, "__name__", "the function")

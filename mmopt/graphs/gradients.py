@@ -18,18 +18,15 @@ def _row(grad: Any, row: int) -> Tensor:
 class Gradients:
     """Made just before a capture. As in `StepInputs`, a gradient may be a row of a stacked one."""
 
-    def __init__(self, optimizers: Sequence[FusedOptimizer], trained: Iterable[Tensor]) -> None:
-        stacks = {
-            each: getattr(getattr(each, "_members", None), "stack", None) for each in optimizers
-        }
+    def __init__(self, optimizers: Sequence[FusedOptimizer], tensors: Iterable[Tensor]) -> None:
         self._stacked = [
             (stack, parameters_of(optimizer.param_groups))
-            for optimizer, stack in stacks.items()
-            if stack is not None
+            for optimizer in optimizers
+            if (stack := getattr(getattr(optimizer, "_members", None), "stack", None)) is not None
         ]
         in_stacks = [param for _, params in self._stacked for param in params]
         taken = set(map(id, in_stacks))
-        self._plain = [param for param in trained if id(param) not in taken]
+        self._plain = [t for t in tensors if t.requires_grad and t.is_leaf and id(t) not in taken]
         self._params: list[Any] = self._plain + in_stacks
         self._before = self.read()
         self._versions = [grad is not None and version_of(grad) for grad in self._before[0]]

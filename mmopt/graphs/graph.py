@@ -81,7 +81,7 @@ class Graph:
         args, kwargs = static = map_tensors(torch.empty_like, arguments)
         self._inputs = [leaf for leaf in leaves(static) if isinstance(leaf, Tensor)]
         versions = list(map(version_of, self._inputs))
-        self._gradients = Gradients(optimizers, watch.trained)
+        self._gradients = Gradients(optimizers, watch.tensors.values())
         try:
             with (
                 register_optimizer_step_pre_hook(self._refuse_unlisted),

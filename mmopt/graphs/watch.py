@@ -65,10 +65,6 @@ def _shown(owner: Any, name: str) -> str:
     return repr(getattr(owner, name, None))
 
 
-def _item(items: list[Any], index: int) -> Any:
-    return items[index] if index < len(items) else None
-
-
 class Watch:
     """Follows the variables and attributes that the code names, and no others."""
 
@@ -100,11 +96,6 @@ class Watch:
         """0 for a frozen tensor. Otherwise it counts the hooks on the gradient too."""
         found = (t.requires_grad and 1 + count_gradient_hooks(t) for t in self._asked)
         return [column.needs_members for column in self._columns] + plainly(list, found)
-
-    @property
-    def trained(self) -> list[Tensor]:
-        """The tensors that a backward pass may give a `.grad`."""
-        return [t for t in self.tensors.values() if t.requires_grad and t.is_leaf]
 
     def change(self) -> str | None:
         """Names something that has changed."""
@@ -207,14 +198,13 @@ class Watch:
         is_dict = isinstance(items, Mapping)
         if "append()" in names and not is_dict and all(isinstance(item, PLAIN) for item in items):
             return  # It is a log of numbers, which has no bearing on the step.
-        if not isinstance(items, tuple):
+        is_mutable = not isinstance(items, tuple)
+        if is_mutable:  # The length is compared first, so no index below can be out of range.
             self._note(label, partial(len, items))
         for key, item in list(items.items() if is_dict else enumerate(items)):
             where = f"{label}[{key!r}]" if isinstance(key, PLAIN) else label
-            if not isinstance(items, tuple):
-                self._note(
-                    where, partial(items.get, key) if is_dict else partial(_item, items, key)
-                )
+            if is_mutable:
+                self._note(where, partial(items.get if is_dict else items.__getitem__, key))
             self._visit(where, item, names)
 
     def _visit_module(self, label: str, module: nn.Module, names: _Names) -> None:

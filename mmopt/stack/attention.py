@@ -24,25 +24,20 @@ def attention(
 ) -> Tensor | None:
     """The members join the batch. Inputs that all share take this way too, for dropout's sake."""
     tensors = [rows_of(size, operand) for operand in (query, key, value)]
-    rank = max(4, *(tensor.dim() for tensor in tensors))
     own_rank = max(tensor.dim() for tensor in tensors)
+    rank = max(5, own_rank)  # members x batch x heads x length x width
     if isinstance(attn_mask, Rows) or (
         attn_mask is not None and attn_mask.dim() == rank - 1 and len(attn_mask) > 1
     ):
         tensors.append(rows_of(size, attn_mask))
     tensors = [padded(tensor, rank) for tensor in tensors]
-    if rank > 4:
-        batch = max(tensor.shape[1] for tensor in tensors)
-        tensors = [t.expand(size, batch, *t.shape[2:]).flatten(0, 1) for t in tensors]
+    batch = max(tensor.shape[1] for tensor in tensors)
+    tensors = [t.expand(size, batch, *t.shape[2:]).flatten(0, 1) for t in tensors]
     if tensors[0].is_cuda and max(max(t.shape[:2]) for t in tensors) > _LARGEST_GRID:
         return None
-    mask = tensors[3] if len(tensors) > 3 else attn_mask
-    mixed = functional.scaled_dot_product_attention(
-        tensors[0], tensors[1], tensors[2], mask, *rest, **named
-    )
-    return (
-        mixed.unflatten(0, (size, -1)) if rank > 4 else mixed.squeeze(1) if own_rank < 4 else mixed
-    )
+    q, k, v, mask = tensors if len(tensors) == 4 else (*tensors, attn_mask)
+    mixed = functional.scaled_dot_product_attention(q, k, v, mask, *rest, **named)
+    return mixed.unflatten(0, (size, -1)).flatten(0, rank - own_rank)
 
 
 def multi_head_attention(size: int, query: Operand, **named: Any) -> Any:

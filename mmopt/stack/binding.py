@@ -94,7 +94,7 @@ class Binding:
         return self.graph.programs[key], inputs
 
     def draws(self) -> bool:
-        return bool(self._constants) or any(map(draws, self.graph.nodes))
+        return bool(self._constants) or any(map(draws, self.graph.operators))
 
 
 class _Rehearsal(fx.Interpreter):

@@ -17,6 +17,7 @@ from torch.distributions import Distribution
 from .. import torch_private
 from .calls import PLAIN, Call, Unbatchable, leaves, map_leaves
 from .graph import Graph, Output
+from .purity import name_of
 
 LOCK = threading.RLock()
 """Held while members are examined, which changes settings of the whole process."""
@@ -152,7 +153,8 @@ class Captures:
 
 def _difference(ours: Trace, theirs: Trace) -> str | None:
     if ours.graph.outline != theirs.graph.outline:
-        for one, other in zip(ours.graph.operators, theirs.graph.operators, strict=False):
+        names = (map(name_of, trace.graph.operators) for trace in (ours, theirs))
+        for one, other in itertools.zip_longest(*names, fillvalue="none"):
             if one != other:
                 return f"an operator ({one} against {other})"
         return "the operands of an operator"

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from .purity import is_float_input, name_of, purify, tensors_of
+from .purity import is_float_input, purify, tensors_of
 
 
 class Output:
@@ -22,17 +22,17 @@ class Graph:
 
     def __init__(self, graph: fx.Graph) -> None:
         purify(graph)
-        self.nodes = list(graph.nodes)
-        self.inputs = [node for node in self.nodes if node.op == "placeholder"]
+        *nodes, output = graph.nodes
+        self.inputs = [node for node in nodes if node.op == "placeholder"]
+        self.operators = [node for node in nodes if node.op != "placeholder"]
+        self.outputs = output.args[0]
         self.float_inputs = {i for i, node in enumerate(self.inputs) if is_float_input(node)}
-        updated = {found for node in self.nodes for found in node.meta.get("updates", ())}
+        updated = {found for node in self.operators for found in node.meta.get("updates", ())}
         self.updated = [index for index, node in enumerate(self.inputs) if node in updated]
-        self.outputs = self.nodes[-1].args[0]
-        self.operators = [name_of(node) for node in self.nodes if node.op != "placeholder"]
         self.constants: list[Any] = []
         """The numbers in the operators' arguments, in order."""
-        self._order = {node: index for index, node in enumerate(self.nodes)}
-        self.outline = list(map(self._describe, self.nodes))
+        self._order = {node: index for index, node in enumerate(nodes)}
+        self.outline = list(map(self._describe, graph.nodes))
         """It is equal for graphs that differ at most in their constants."""
         self.programs: dict[Any, Callable[..., Any]] = {}
 

@@ -1,7 +1,7 @@
 """Turns one member's graph into a program for all members."""
 
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import count
 from typing import Any
@@ -42,48 +42,39 @@ def draws(node: Any) -> bool:
 
 
 def rewritten(
-    graph: Graph, size: int, differ: Sequence[bool], constants: Container[int]
+    graph: Graph, size: int, differ: Sequence[bool], constants: Iterable[int]
 ) -> fx.GraphModule:
     """`differ` says which inputs differ between members, and `constants` which constants do.
 
     The program takes the trace's inputs, and then `Numbers` for each of those constants. It returns
     the graph's outputs, and then the inputs that the member returns as they are.
     """
-    rewriter, numbers = _Rewriter(size), count()
-    new, twins = rewriter.graph, rewriter.twins
-    inputs = [new.placeholder(f"input_{index}") for index in range(len(differ))]
-    rewriter.rowed.update(node for node, flag in zip(inputs, differ, strict=True) if flag)
-    rewriter.numbers.update(inputs[index] for index in graph.float_inputs if differ[index])
-    twins.update(zip(graph.inputs, inputs, strict=False))
-    lifted = {
-        i: new.placeholder(f"number_{i}") for i in range(len(graph.constants)) if i in constants
-    }
-    rewriter.numbers.update(lifted.values())
-    rewriter.rowed.update(lifted.values())
+    rewriter, positions = _Rewriter(size), count()
+    inputs = [rewriter.input(own, i in graph.float_inputs) for i, own in enumerate(differ)]
+    lifted = {position: rewriter.input(differs=True, is_number=True) for position in constants}
+    twins = rewriter.twins
+    for node, new in zip(graph.inputs, inputs, strict=False):
+        twins[node], new.meta["example_value"] = new, example(node)
 
     def twin(value: Any) -> Any:
         if is_constant(value):
-            return lifted.get(next(numbers), value)
+            return lifted.get(next(positions), value)
         return twins[value] if isinstance(value, fx.Node) else value
 
-    for node in graph.nodes[:-1]:
-        if node.op != "placeholder":
-            twins[node] = rewriter.batch(
-                node, *fx.node.map_aggregate((node.args, node.kwargs), twin)
-            )
-            twins[node].meta |= {
-                "operator": name_of(node),
-                "has_rows": twins[node] in rewriter.rowed,
-            }
-        twins[node].meta["example_value"] = example(node)
+    for node in graph.operators:
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), twin)
+        twins[node] = new = rewriter.batch(node, args, kwargs)
+        new.meta.update(example_value=example(node), operator=name_of(node))
+        new.meta["has_rows"] = new in rewriter.rowed
     given = {tensor.untyped_storage() for node in graph.inputs for tensor in tensors_of(node)}
     ends = [
         (twins[end], any(tensor.untyped_storage() in given for tensor in tensors_of(end)))
         for end in graph.outputs
     ]
     ends += [(node, True) for node in inputs[len(graph.inputs) :]]
-    new.output([new.call_function(_result, (size, rewriter.marked(n), c)) for n, c in ends])
-    return fx.GraphModule(nn.Module(), new)
+    program = rewriter.graph
+    program.output([program.call_function(_result, (size, rewriter.marked(n), c)) for n, c in ends])
+    return fx.GraphModule(nn.Module(), program)
 
 
 def _result(size: int, value: Any, is_given: bool) -> Any:
@@ -103,6 +94,14 @@ class _Rewriter:
         self.numbers: set[fx.Node] = set()
         """Those of them that are `Numbers`."""
         self._modes = Modes()
+
+    def input(self, differs: bool, is_number: bool) -> fx.Node:
+        node = self.graph.placeholder(f"input_{len(self.graph.nodes)}")
+        if differs:
+            self.rowed.add(node)
+        if differs and is_number:
+            self.numbers.add(node)
+        return node
 
     def _call(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
         if self._modes != Modes() or target in _FUNCTIONS:
@@ -149,6 +148,7 @@ class _Rewriter:
     def _pointwise(self, node: Any, args: Any, kwargs: Any, operands: list[fx.Node]) -> fx.Node:
         result, rank = example(node), example(node).dim() + 1
         wide = [example(n).dtype for n in operands if _is_float(n) and example(n).dim()]
+        compared_as = wide[0] if wide and result.dtype is torch.bool else None
 
         def lined_up(found: fx.Node) -> fx.Node:
             if found in self.numbers:
@@ -156,13 +156,8 @@ class _Rewriter:
             if found not in self.rowed or example(found).dim() == result.dim():
                 return found
             # One member's scalar does not widen a comparison, but a row of scalars would.
-            if (
-                wide
-                and result.dtype is torch.bool
-                and _is_float(found)
-                and not example(found).dim()
-            ):
-                found = self._call("to", found, wide[0])
+            if compared_as and _is_float(found) and not example(found).dim():
+                found = self._call("to", found, compared_as)
             return self._call(padded, found, rank)
 
         args, kwargs = fx.map_arg((args, kwargs), lined_up)

@@ -71,31 +71,32 @@ def _substituted(tree: Any, pick: Callable[[Any], Any]) -> Any:
     return tree
 
 
-def mapped(function: Callable[..., Any], size: int, /, *args: Any, **kwargs: Any) -> Any:
-    found: list[Rows] = []
-    _substituted((args, kwargs), found.append)
+def _of_one(
+    function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[list[Any], Callable[..., Any]]:
+    """The operands that differ between members, and the call as a function of one member's."""
+    differing: list[Any] = []
+    _substituted((args, kwargs), differing.append)
 
-    def of_one(*tensors: Tensor) -> Any:
-        rest = list(tensors)
+    def call(*values: Any) -> Any:
+        rest = list(values)
         own_args, own_kwargs = _substituted((args, kwargs), lambda _: rest.pop(0))
         return function(*own_args, **own_kwargs)
 
+    return differing, call
+
+
+def mapped(function: Callable[..., Any], size: int, /, *args: Any, **kwargs: Any) -> Any:
+    differing, call = _of_one(function, args, kwargs)
     # An operator that only draws has no operand from which vmap could learn the size.
-    tensors = [rows.all for rows in found] or [torch.empty(size)]
-    return torch.vmap(of_one, randomness="different")(*tensors)
+    tensors = [rows.all for rows in differing] or [torch.empty(size)]
+    return torch.vmap(call, randomness="different")(*tensors)
 
 
 def row_by_row(function: Callable[..., Any], size: int, /, *args: Any, **kwargs: Any) -> Any:
-    found: list[Any] = []
-    _substituted((args, kwargs), found.append)
-    columns = [each.all.unbind() if isinstance(each, Rows) else each.all for each in found]
-
-    def of_one(row: int) -> Any:
-        rest = [column[row] for column in columns]
-        own_args, own_kwargs = _substituted((args, kwargs), lambda _: rest.pop(0))
-        return function(*own_args, **own_kwargs)
-
-    results = [of_one(row) for row in range(size)]
+    differing, call = _of_one(function, args, kwargs)
+    columns = [each.all.unbind() if isinstance(each, Rows) else each.all for each in differing]
+    results = [call(*[column[row] for column in columns]) for row in range(size)]
     return Numbers(results) if isinstance(results[0], (int, float)) else merged(results)
 
 

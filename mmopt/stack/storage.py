@@ -75,7 +75,8 @@ class Storage:
         old = self.columns()
         self._columns, self._layouts = [], {}
         for tensors in _stackable(members).values():
-            self._columns.append(old.pop(ids_of(tensors), None) or Column(tensors))
+            key = ids_of(tensors)
+            self._columns.append(old.pop(key) if key in old else Column(tensors))
         for column in old.values():
             column.dissolve()
 
