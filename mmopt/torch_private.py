@@ -141,9 +141,17 @@ def count_holders(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
-def distributions_validate() -> bool:
-    """torch.compile turns this off for the whole process, and a stack puts it back."""
-    return torch.distributions.Distribution._validate_args
+@contextmanager
+def without_validation() -> Iterator[None]:
+    """Distributions check their arguments by branching on values, which no graph can do.
+    torch.compile turns that off for the whole process, so this also puts it back."""
+    distribution = torch.distributions.Distribution
+    validates = distribution._validate_args
+    distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(validates)
 
 
 def native_functional() -> Any:

@@ -21,7 +21,7 @@ from ..stack.calls import PLAIN
 from ..stack.columns import is_dense
 from ..stack.naming import plainly
 from ..stack.stamps import stamp_addresses, stamp_contents
-from ..stack.watch import HOOKS
+from ..stack.watch import TABLES
 from ..torch_private import count_gradient_hooks
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "mmopt"}
@@ -210,7 +210,7 @@ class Watch:
     def _visit_module(self, label: str, module: nn.Module, names: _Names) -> None:
         namespace = vars(module)
         if id(namespace) not in self._dicts:
-            registries = [namespace[key] for key in ("_parameters", "_buffers", "_modules", *HOOKS)]
+            registries = [namespace[key] for key in TABLES]
             for found in (namespace, *registries):
                 self._dicts[id(found)] = label, found, dict(found)
             for name, item in (pair for found in registries for pair in found.items()):

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import torch_private
 from .binding import Binding
 from .calls import Call, Unbatchable, merged
-from .capture import LOCK, Captures, Trace, without_validation
+from .capture import LOCK, Captures, Trace
 from .columns import Columns, requires_grad
 from .naming import plainly
 from .pausing import Pauses
@@ -37,7 +37,7 @@ class _Findings:
     def __init__(self, members: dict[str, Any], storage: Storage) -> None:
         self.members, self.columns = members, storage.columns()
         self.perceptron = as_perceptron(list(members.values()), self.columns)
-        self.watch = Watch(members, [*self.columns.values()], deep=self.perceptron is None)
+        self.watch = Watch(members, [*self.columns.values()])
         self.parameters = list(
             {id(p): p for m in members.values() for p in m.parameters()}.values()
         )
@@ -130,7 +130,7 @@ class Batcher(Opaque):
         if findings.refusals and (reason := findings.refusals.get(call.kind())):
             raise Unbatchable(reason)
         own, wholes = call.row(0)
-        with without_validation():
+        with torch_private.without_validation():
             trace, binding = plainly(self._bind, findings, own)
         program, inputs = binding.program(trace, wholes)
         remembered = self.pauses.remember(inputs[index] for index in trace.graph.updated)

@@ -5,14 +5,12 @@ import re
 import threading
 import types
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.distributions import Distribution
 
 from .. import torch_private
 from .calls import PLAIN, Call, Unbatchable, leaves, map_leaves
@@ -62,17 +60,6 @@ def _forward(member: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _backend(module: fx.GraphModule, _inputs: Sequence[Any]) -> Graph:
     return Graph(module.graph)
-
-
-@contextmanager
-def without_validation() -> Iterator[None]:
-    """Distributions check their arguments by branching on values, which no graph can do."""
-    validates = torch_private.distributions_validate()
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(validates)
 
 
 class Capture:

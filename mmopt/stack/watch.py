@@ -12,7 +12,7 @@ from .columns import Column, is_dense
 from .stamps import contents, stamp_addresses, stamp_contents
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
+TABLES = ("_parameters", "_buffers", "_modules", *HOOKS)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -45,20 +45,17 @@ def _own_attributes(members: Sequence[nn.Module]) -> Iterator[Any]:
 class Watch:
     """Holds until a member, or an object that it has to itself, is edited."""
 
-    def __init__(self, registry: dict[str, Any], columns: Sequence[Column], deep: bool) -> None:
-        """Without `deep`, only the modules are watched, and not what their attributes hold."""
+    def __init__(self, registry: dict[str, Any], columns: Sequence[Column]) -> None:
         members = list(registry.values())
         self._modules = list(dict.fromkeys(module for m in members for module in m.modules()))
         namespaces = list(map(vars, self._modules))
-        hooks = [namespace[key] for namespace in namespaces for key in HOOKS]
-        registries = [namespace[key] for namespace in namespaces for key in _REGISTRIES]
-        # To see that an empty dict is still empty takes less time than to stamp it.
-        self._empty = [found for found in (*hooks, *registries) if not found]
-        containers = [registry, *namespaces, *filter(None, (*hooks, *registries))]
+        tables = [namespace[key] for namespace in namespaces for key in TABLES]
+        # With no compiler, to see that a dict is still empty takes far less time than to stamp it.
+        self._empty = [table for table in tables if not table]
+        filled = [table for table in tables if table]
         self.tensors: dict[int, Tensor] = {}
-        if deep:
-            held = chain.from_iterable(map(contents, (*hooks, *registries)))
-            containers += self._reach([*held, *_own_attributes(members)])
+        reached = self._reach([*chain(*map(contents, filled)), *_own_attributes(members)])
+        containers = [registry, *namespaces, *filled, *reached]
         in_columns = {id(member) for column in columns for member in column.members}
         others = [t for key, t in self.tensors.items() if key not in in_columns and is_dense(t)]
         self._containers, self._others, self._columns = tuple(containers), tuple(others), columns
