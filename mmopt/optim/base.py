@@ -1,5 +1,6 @@
 """What all of mmopt's optimizers have in common: groups, the one `step`, checkpoints, copies."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -150,15 +151,19 @@ class FusedOptimizer(Optimizer):
         return group_rules.kind_of(named).rule_for([dict(group)])
 
     def _filled(self, group: Group, defaults: Group | None = None) -> dict[str, Any]:
-        """The group with the options that it leaves out."""
-        return group_rules.filled(group, self._kind, defaults or self.defaults, self._given)
+        """The group with the options that it leaves out, and all of them in their plain forms."""
+        filled = group_rules.filled(group, self._kind, defaults or self.defaults, self._given)
+        return options.with_plain_options(self.rule_of(filled), filled)
 
     def _check_group(self, group: Group, ranges: bool = True) -> None:
         options.check_group(self.rule_of(group), group, ranges)
 
     def _check_new_group(self, group: Group) -> None:
         self._check_group(group)
-        options.check_conflicts(self.rule_of(group), group)
+        # Only a new group is refused these, since a run may come to one and must still resume.
+        for message, conflicts in self.rule_of(group).refuses.items():
+            if conflicts(group):
+                raise ValueError(message)
         options.check_settings(self, group, self._per_optimizer)
 
     def _check_groups(self) -> None:
@@ -175,15 +180,19 @@ class FusedOptimizer(Optimizer):
         self._check_new_group(group := self._filled(param_group))
         if (rule := self.rule_of(group)) is not self.rule:
             check_backend(self.backend, rule)
-        group |= options.plain_options(rule, group) | options.read_params(group)
+        group |= options.read_params(group)
         options.check_shapes(rule, group)
         first = self.param_groups[0] if self.param_groups and not self._is_population else group
         if ("param_names" in group) != ("param_names" in first):
             raise ValueError("all parameter groups should be with/without names")
+        if len(ids := set(map(id, group["params"]))) < len(group["params"]):
+            warnings.warn(
+                "optimizer contains a parameter group with duplicate parameters", stacklevel=2
+            )
         held = set(map(id, parameters_of(self.param_groups))) if self._held is None else self._held
-        if not held.isdisjoint(map(id, group["params"])):
+        if not held.isdisjoint(ids):
             raise ValueError("some parameters appear in more than one parameter group")
-        held.update(map(id, group["params"]))
+        held |= ids
         if "base_lr" in rule.options and group["base_lr"] is None:
             group["base_lr"] = float(group["lr"])
         group |= checkpoint.stamp(self._named_rule(group)) | self._clip_entry() | {SKIPPED_KEY: 0}
@@ -477,7 +486,7 @@ class FusedOptimizer(Optimizer):
         group.update({key: value for key, value in old.items() if key not in loaded})
         rule = self.rule_of(group)
         checkpoint.check_rule(saved, self._named_rule(group))
-        group.update(options.respelled(rule, group))
+        group.update(options.with_plain_options(rule, group))
         self._check_group(group, ranges=False)
         group.update({k: writes.option(old[k], group[k]) for k in rule.options if k in old})
         found_keys: set[str] = set()

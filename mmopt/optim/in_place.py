@@ -30,7 +30,7 @@ class Aliases:
     """The tensors that `state_dict()` has returned. As in torch, they share the state's memory."""
 
     def __init__(self) -> None:
-        self._alive = WeakValueDictionary[int, Tensor]()
+        self._alive: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Aliases, ()

@@ -24,7 +24,15 @@ from . import accelerate, checkpoint, shards
 from .base import FusedOptimizer
 from .checkpoint import CLIP_KEY, SKIPPED_KEY
 from .in_backward import refusal
-from .options import COUNT, COUNT_OR_ZERO, FRACTION, LIMIT, check_group, check_number
+from .options import (
+    COUNT,
+    COUNT_OR_ZERO,
+    FRACTION,
+    LIMIT,
+    check_group,
+    check_number,
+    with_plain_options,
+)
 
 _K, _ALPHA = "mmopt_lookahead_k", "mmopt_lookahead_alpha"
 _FORWARDED = ("ema_weights", "ema_state_dict", "backends_used", "train", "eval")
@@ -91,7 +99,8 @@ class Lookahead(Optimizer):
             raise TypeError(f"Lookahead has no options {sorted(unknown)}")
         self.k, self.alpha = k, alpha
         _check_setting("clip_grad_norm", clip_grad_norm)
-        check_group(pull_back, {"lookahead_alpha": alpha, **STORAGE_DEFAULTS, **storage})
+        storage = with_plain_options(pull_back, storage)
+        check_group(pull_back, {"lookahead_alpha": alpha, **storage})
         check_backend(backend, pull_back)
         self._foreign: _Foreign | None = None
         if isinstance(optimizer, FusedOptimizer):

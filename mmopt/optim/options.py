@@ -1,7 +1,7 @@
 """Checks options against the ranges, choices and conflicts that their rule declares."""
 
-import warnings
 from collections.abc import Iterable, Sequence
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
@@ -13,14 +13,7 @@ from ..plan.storage import MEMORY_DEFAULTS, STORAGE_DEFAULTS, state_dtype_of
 from ..rules import spikes
 from ..rules.definition import Group, Rule
 from ..rules.muon import matrix_shape, muon
-from ..rules.ranges import (
-    ANY,
-    DECAY,
-    FINITE,
-    NOT_NEGATIVE,
-    Range,
-    UpTo,
-)
+from ..rules.ranges import ANY, DECAY, FINITE, NOT_NEGATIVE, Range, UpTo
 from ..rules.ranges import COUNT as COUNT
 from ..rules.ranges import COUNT_OR_ZERO as COUNT_OR_ZERO
 from ..rules.ranges import FRACTION as FRACTION
@@ -29,6 +22,8 @@ from ..rules.trace import trace
 
 PER_OPTIMIZER = {"clip_grad_norm": None, "backend": "auto", "step_in_backward": False}
 """The keywords that every class has and no group does, with their defaults."""
+_COMMON = STORAGE_DEFAULTS | MEMORY_DEFAULTS
+"""The options that a group has under every rule."""
 _NONE_MEANS_0 = {"ademamix": ("alpha_warmup", "beta3_warmup")}
 """By rule: options that the class being replaced turns off with None."""
 _PLAIN_TYPES = {float, int, bool, str, type(None)}
@@ -38,29 +33,28 @@ def plain(value: Any) -> Any:
     """NumPy's values and other sequences as Python's own, which `weights_only=True` can load."""
     if type(value) in _PLAIN_TYPES:
         return value
+    if type(value) in (tuple, list):
+        return type(value)(map(plain, value))
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
         return tuple(value) if isinstance(value, list) else value
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return (list if type(value) is list else tuple)(map(plain, value))
+        return tuple(map(plain, value))
     return value
 
 
-def respelled(rule: Rule, group: Group) -> dict[str, Any]:
-    return {key: 0 for key in _NONE_MEANS_0.get(rule.name, ()) if group.get(key, 0) is None}
-
-
-def plain_options(rule: Rule, group: Group) -> dict[str, Any]:
-    """Those of the group's keys that mmopt reads, each in its plain form."""
-    options = {
-        key: plain(group[key])
-        for key in (*rule.options, *STORAGE_DEFAULTS, *MEMORY_DEFAULTS)
-        if key in group
-    }
-    for key, value in options.items():
-        if isinstance(value, Tensor) and value.ndim and isinstance(rule.options.get(key), tuple):
-            options[key] = tuple(value)
-    return options | respelled(rule, group)
+def with_plain_options(rule: Rule, group: Group) -> dict[str, Any]:
+    """A copy of the group, in which each option that mmopt reads has its plain form."""
+    result = dict(group)
+    for key, value in group.items():
+        if type(value) not in _PLAIN_TYPES and (key in rule.options or key in _COMMON):
+            is_row = isinstance(value, Tensor) and value.ndim
+            wants_tuple = isinstance(rule.options.get(key), tuple)
+            result[key] = tuple(value) if is_row and wants_tuple else plain(value)
+    for key in _NONE_MEANS_0.get(rule.name, ()):
+        if group.get(key, 0) is None:
+            result[key] = 0
+    return result
 
 
 def read_params(group: Group) -> dict[str, list[Any]]:
@@ -68,20 +62,17 @@ def read_params(group: Group) -> dict[str, list[Any]]:
     given = group["params"]
     if isinstance(given, set):
         raise TypeError("a set's order changes between runs: give the parameters as a list")
-    found = {"params": [given] if isinstance(given, Tensor) else list(given)}
-    if pairs := [item for item in found["params"] if isinstance(item, tuple)]:
-        if len(pairs) < len(found["params"]):
-            raise ValueError("all parameters should be with/without names, and some have none")
-        found = {"params": [p[1] for p in pairs], "param_names": [p[0] for p in pairs]}
+    params: list[Any] = [given] if isinstance(given, Tensor) else list(given)
+    found = {"params": params}
+    if params and all(isinstance(item, tuple) for item in params):
+        found = {"params": [p[1] for p in params], "param_names": [p[0] for p in params]}
     for param in found["params"]:
         if not isinstance(param, Tensor):
+            if isinstance(param, tuple):
+                raise ValueError("all parameters should be with/without names, and some have none")
             raise TypeError(f"optimizer can only optimize Tensors, not a {type(param).__name__}")
         if not (param.is_leaf or param.retains_grad or group.get("differentiable")):
             raise ValueError("can't optimize a non-leaf Tensor")
-    if len(set(map(id, found["params"]))) < len(found["params"]):
-        warnings.warn(
-            "optimizer contains a parameter group with duplicate parameters", stacklevel=3
-        )
     return found
 
 
@@ -109,13 +100,30 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}")
 
 
+@cache
+def _flags(rule: Rule) -> list[str]:
+    """Each option's default tells its kind."""
+    return [name for name, default in (rule.options | _COMMON).items() if isinstance(default, bool)]
+
+
+@cache
+def _numbers(rule: Rule) -> list[tuple[str, Any, Range, UpTo | None]]:
+    """Each option that is a number or a tuple of them, with its default, range and most items."""
+    found: list[tuple[str, Any, Range, UpTo | None]] = []
+    for name, default in rule.options.items():
+        if not (isinstance(default, bool) or name in rule.choices):
+            bounds = rule.annotation(name, Range) or (NOT_NEGATIVE if name == "lr" else ANY)
+            found.append((name, default, bounds, rule.annotation(name, UpTo)))
+    return [*found, ("ema_decay", None, DECAY, None)]
+
+
 def check_switches(rule: Rule, group: Group) -> None:
-    """Checks the options that are no numbers. Each option's default tells its kind."""
-    if lost := rule.saved_options - group.keys():
+    """Checks the options that are no numbers."""
+    if lost := rule.saved_options.difference(group):
         raise ValueError(f"a parameter group has lost its options {sorted(lost)}: put them back")
-    for name, default in (rule.options | STORAGE_DEFAULTS | MEMORY_DEFAULTS).items():
-        if isinstance(default, bool):
-            check_flag(name, plain(group.get(name, default)))
+    for name in _flags(rule):
+        if type(value := group.get(name, False)) is not bool:
+            check_flag(name, plain(value))
     for option in rule.parameters if rule.choices else ():
         name = option.name
         if get_origin(option.annotation) is Literal:
@@ -145,18 +153,17 @@ def _check_numbers(name: str, value: Any, default: Any, bounds: Range, most: UpT
 
 
 def check_group(rule: Rule, group: Group, ranges: bool = True) -> None:
-    """Without `ranges` any number passes. A run may leave an option outside the range that a
+    """Checks a group whose options have their plain forms.
+
+    Without `ranges` any number passes. A run may leave an option outside the range that a
     constructor takes, as OneCycleLR does with the rate after its last step, and must still resume.
     """
-    check_switches(rule, given := plain_options(rule, group))
-    for name, default in rule.options.items():
-        if not (isinstance(default, bool) or name in rule.choices):
-            bounds = rule.annotation(name, Range) or (NOT_NEGATIVE if name == "lr" else ANY)
-            most = rule.annotation(name, UpTo)
-            _check_numbers(name, given[name], default, bounds if ranges else ANY, most)
-    for key in (scalar.key for scalar in rule.model_scalars if scalar.key in group):
-        check_number(key, group[key], FINITE)
-    _check_numbers("ema_decay", given.get("ema_decay"), None, DECAY if ranges else ANY, None)
+    check_switches(rule, group)
+    for name, default, bounds, most in _numbers(rule):
+        _check_numbers(name, group.get(name), default, bounds if ranges else ANY, most)
+    for scalar in rule.model_scalars:
+        if scalar.key in group:
+            check_number(scalar.key, group[scalar.key], FINITE)
 
 
 def check_shapes(rule: Rule, group: Group) -> None:
@@ -165,13 +172,6 @@ def check_shapes(rule: Rule, group: Group) -> None:
         if not is_lazy(param):
             names = group.get("param_names")
             matrix_shape(tuple(param.shape), group, repr(names[index]) if names else "a parameter")
-
-
-def check_conflicts(rule: Rule, group: Group) -> None:
-    """Only a new group is refused these, since a run may come to one and must then still resume."""
-    for message, conflicts in rule.refuses.items():
-        if conflicts({**group, **plain_options(rule, group)}):
-            raise ValueError(message)
 
 
 def check_settings(optimizer: Any, group: Group, names: Iterable[str]) -> None:

@@ -18,7 +18,7 @@ from ..rules.trace import trace
 from . import average
 from .base import FusedOptimizer
 from .in_backward import BackwardSteps
-from .options import PER_OPTIMIZER, check_flag, plain_options
+from .options import PER_OPTIMIZER, check_flag, with_plain_options
 
 _SLOW_STEP = Schedule(slow_every=1)
 
@@ -46,6 +46,9 @@ class RuleOptimizer(FusedOptimizer):
     needs_own_methods: ClassVar[str] = ""
     """Methods without which the rule is of no use, so that no other optimizer may run it."""
     signature: ClassVar[inspect.Signature]
+    _by_position: ClassVar[list[str]]
+    _usual: ClassVar[dict[str, Any]]
+    """The signature's arguments that have defaults, with those."""
     _in_backward: BackwardSteps | None = None
     _unscales = False
 
@@ -68,6 +71,9 @@ class RuleOptimizer(FusedOptimizer):
             ]
             + [Parameter(k, Parameter.KEYWORD_ONLY, default=v) for k, v in arguments.items()]
         )
+        declared = cls.signature.parameters.values()
+        cls._usual = {p.name: p.default for p in declared if p.default is not p.empty}
+        cls._by_position = ordered
         cls.__doc__ = cls.__doc__ or cls.rule.formula.__doc__
         if "__init__" not in vars(cls):
             # One of its own, to carry the signature that help() and config libraries read.
@@ -75,8 +81,7 @@ class RuleOptimizer(FusedOptimizer):
                 super(cls, self).__init__(*args, **kwargs)
 
             self = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
-            parameters = [self, *cls.signature.parameters.values()]
-            __init__.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+            __init__.__signature__ = inspect.Signature([self, *declared])  # type: ignore[attr-defined]
             # jsonargparse, under LightningCLI, looks for the class's stub in this module.
             __init__.__module__ = cls.__module__
             cls.__init__ = __init__  # type: ignore[method-assign]
@@ -93,18 +98,24 @@ class RuleOptimizer(FusedOptimizer):
     @classmethod
     def bind(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The constructor's arguments by name, with defaults filled in."""
-        try:
-            given = cls.signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            names = ", ".join(list(cls.signature.parameters)[1:])
-            raise TypeError(f"{cls.__name__}: {error}; its options are {names}") from None
+        given = dict(zip(cls._by_position, args, strict=False), **kwargs)
+        options = cls._usual | given
+        has_all = options.keys() == cls.signature.parameters.keys()
+        if not has_all or len(given) < len(args) + len(kwargs):
+            try:  # This finds the cause. It is slow, so it runs only when there is one.
+                cls.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                names = ", ".join(list(cls.signature.parameters)[1:])
+                raise TypeError(f"{cls.__name__}: {error}; its options are {names}") from None
         if trace(cls.rule).param is None and cls.rule is not muon:
             raise TypeError(f"rule {cls.rule.name} never assigns to x.param")
-        usual = {name: parameter.default for name, parameter in cls.signature.parameters.items()}
-        options = {**usual, **given, **plain_options(cls.rule, given), **cls.rule.extras}
+        options = with_plain_options(cls.rule, options) | dict(cls.rule.extras)
         if options["clip_spikes"] == "auto":
             options["clip_spikes"] = spikes.DEFAULT_LIMIT if options["step_in_backward"] else None
-        return {k: v for k, v in options.items() if v is not MEMORY_DEFAULTS.get(k, ...)}
+        for key, off in MEMORY_DEFAULTS.items():
+            if options[key] is off:
+                del options[key]
+        return options
 
     @classmethod
     def rule_for(cls, groups: list[dict[str, Any]]) -> Rule:
@@ -114,13 +125,13 @@ class RuleOptimizer(FusedOptimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         defaults = self.bind(*args, **kwargs)
         self._kind = type(self)
-        self._given = frozenset([*kwargs, *list(self.signature.parameters)[: len(args)]])
+        self._given = frozenset([*kwargs, *self._by_position[: len(args)]])
         params = defaults.pop("params")
         params = params if isinstance(params, Tensor) else list(params)
-        listed = params if type(params) is list else []
-        groups = [g for g in listed if isinstance(g, dict) and g.get("rule") is None]
-        rule = self.rule_for([defaults | group for group in groups] or [defaults])
-        if rule is not self.rule:
+        has_groups = isinstance(params, list) and params and isinstance(params[0], dict)
+        groups = [g for g in params if isinstance(g, dict)] if has_groups else []
+        own = [defaults | group for group in groups if group.get("rule") is None]
+        if (rule := self.rule_for(own or [defaults])) is not self.rule:
             self.rule = rule
         clip_grad_norm, backend, in_backward = (defaults.pop(key) for key in PER_OPTIMIZER)
         super().__init__(params, defaults, clip_grad_norm, backend)
