@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from .. import torch_private
 from ..engine import Engine
@@ -25,15 +24,12 @@ from ..plan.tensors import Groups, State, local, parameters_of
 from ..plan.workspace import is_capturing
 from ..rules import spikes
 from ..rules.adam import adam, adamw
-from ..rules.aggmo import AggMoRule
 from ..rules.definition import Group, Rule
 from ..rules.trace import Option
 from . import accelerate, average, checkpoint, group_rules, in_place, options, shards
-from .checkpoint import CLIP_KEY, HOLDERS_KEY, SKIPPED_KEY
+from .checkpoint import CLIP_KEY, FORMAT_KEY, HOLDERS_KEY, RULE_KEY, SKIPPED_KEY, Checkpointed
 from .model_scalars import ModelScalars, check_agreement
 from .options import COUNT_OR_ZERO, LIMIT, PER_OPTIMIZER, check_number
-
-_DECOUPLED = "decoupled_weight_decay"
 
 
 @dataclass
@@ -49,7 +45,7 @@ class _Shared:
         return _Shared, (self.max_norm,)
 
 
-class FusedOptimizer(Optimizer):
+class FusedOptimizer(Checkpointed):
     rule: Rule
     state: defaultdict[Tensor, dict[str, Any]]
     _kind: group_rules.Kind
@@ -60,11 +56,10 @@ class FusedOptimizer(Optimizer):
     """How many updates lie between slow steps (0 for none), and Lookahead's `alpha`."""
     _is_population = False
     """A population names all its tensors, and saves its own settings."""
-    _saves_plain_numbers = False
     _weight_keys: tuple[str, ...] = ()
     """The state entries that hold weights, beside the average."""
     _per_optimizer: tuple[str, ...] = (*PER_OPTIMIZER,)
-    _kept_on_load: tuple[str, ...] = (*STORAGE_DEFAULTS, checkpoint.FORMAT_KEY, checkpoint.RULE_KEY)
+    _kept_on_load: tuple[str, ...] = (*STORAGE_DEFAULTS, FORMAT_KEY, RULE_KEY)
 
     def __init__(
         self, params: Any, defaults: dict[str, Any], clip_grad_norm: float | None, backend: str
@@ -129,21 +124,13 @@ class FusedOptimizer(Optimizer):
         """Frees what CUDA graphs that captured a step point at. They must not be replayed again."""
         self._engine.release_graphs()
 
-    def __getstate__(self) -> dict[str, Any]:
-        """torch keeps only three attributes. This drops just hooks and a scheduler's wrapper."""
-        return {
-            key: value
-            for key, value in vars(self).items()
-            if key != "step" and not key.startswith("_optimizer_")
-        }
-
     # Groups
 
     def rule_of(self, group: Group) -> Rule:
         """The rule that updates this group."""
         rule = self._named_rule(group)
         # AdamW's kernel spends no time on Adam's decay, which torch lets any group ask for.
-        return adam if rule is adamw and not group.get(_DECOUPLED, True) else rule
+        return adam if rule is adamw and not group.get("decoupled_weight_decay", True) else rule
 
     def _named_rule(self, group: Group) -> Rule:
         if (named := group.get("rule")) is None:
@@ -340,19 +327,13 @@ class FusedOptimizer(Optimizer):
 
     # Saving
 
-    @torch_private.outside_dynamo
-    def state_dict(self) -> dict[str, Any]:
-        self._refuse_inside_ema_weights(
-            "state_dict()", ", and save the average with ema_state_dict(model)"
-        )
-        accelerate.forward_settings(self._per_optimizer)  # Its `prepare` calls this.
-        return checkpoint.save_with_hooks(self, self._packed)
-
     def _clip_entry(self) -> dict[str, Any]:
         return {} if self._is_population else {CLIP_KEY: self.clip_grad_norm}
 
     def _packed(self) -> dict[str, Any]:
-        """The checkpoint before any hook sees it. mmopt's subclasses add to it here."""
+        self._refuse_inside_ema_weights(
+            "state_dict()", ", and save the average with ema_state_dict(model)"
+        )
         keys: dict[int, int] = {}
         for position, param in enumerate(parameters_of(self.param_groups)):
             keys.setdefault(id(param), position)
@@ -370,14 +351,8 @@ class FusedOptimizer(Optimizer):
                 if entries := self.state.get(param):
                     label = label_in(live, number, index)
                     entries = checkpoint.completed(rule, param, live, entries, label)
-                    entries = checkpoint.saved_entries(
-                        rule, self._aliases.of(offload.for_saving(entries))
-                    )
-                    if self._saves_plain_numbers:
-                        entries = checkpoint.with_plain_numbers(entries, rule)
-                    state[key] = (
-                        rule.to_saved(entries, group) if isinstance(rule, AggMoRule) else entries
-                    )
+                    entries = self._aliases.of(offload.for_saving(entries))
+                    state[key] = checkpoint.saved_entries(rule, group, entries)
         return {"state": state, "param_groups": groups}
 
     def _weight_holders(self, states: Iterable[Any]) -> int:
@@ -385,16 +360,6 @@ class FusedOptimizer(Optimizer):
         return sum(isinstance(each, Mapping) and not keys.isdisjoint(each) for each in states)
 
     # Loading
-
-    @torch_private.outside_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies in a checkpoint of this class, or of the one it replaces, or raises unchanged.
-
-        State and options that are tensors are overwritten in place, so CUDA graphs follow a load.
-        The 8- and 16-bit options stay as they are, and state is converted to suit them.
-        """
-        self._refuse_inside_ema_weights("load_state_dict()")
-        checkpoint.load_with_hooks(self, state_dict, self._load)
 
     def _migrated(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint of format 1 as format 2 would hold it. The one given must not be changed."""
@@ -406,22 +371,24 @@ class FusedOptimizer(Optimizer):
     def _load_entries(self, param: Tensor, group: Group, saved: Any, label: str) -> dict[str, Any]:
         """A parameter's state, checked and copied. This may be called twice, so it must be pure."""
         slow = checkpoint.loaded_slow(param, group, saved, label) if self._lookahead else {}
-        return (
-            checkpoint.loaded_entries(self.rule_of(group), param, group, saved, label, slow) | slow
-        )
+        rest = {key: value for key, value in saved.items() if key not in slow}
+        return checkpoint.loaded_entries(self.rule_of(group), param, group, rest, label) | slow
 
     def _loaded(self) -> None:
         """Called once the groups and the state have been replaced."""
 
     def _load(self, saved: dict[str, Any]) -> None:
+        self._refuse_inside_ema_weights("load_state_dict()")
         checkpoint.check_layout(saved)
-        saved = self._migrated(saved) if checkpoint.is_format_1(saved) else saved
+        if any(group.get(FORMAT_KEY) == 1 for group in saved["param_groups"]):
+            saved = self._migrated(saved)
         pairs = self._pair_groups(saved["param_groups"])
         listed = {key for group in saved["param_groups"] for key in group["params"]}
         state = checkpoint.copied({k: v for k, v in saved["state"].items() if k not in listed})
         groups, skipped = [], {}
         for live, (saved_group, keys) in zip(self.param_groups, pairs, strict=True):
-            groups.append(self._staged_group(live, saved_group))
+            rule = self._named_rule(live)
+            groups.append(checkpoint.staged_group(live, saved_group, rule, self._kept_on_load))
             skipped[self._model_of(live)] = count = saved_group.get(SKIPPED_KEY, 0)
             check_number(SKIPPED_KEY, count, COUNT_OR_ZERO)
             for param, key in zip(live["params"], keys, strict=True):
@@ -436,11 +403,9 @@ class FusedOptimizer(Optimizer):
                 # The checks come after `__setstate__`, where a subclass upgrades its checkpoints.
                 self._refill(groups, state)
                 self.__setstate__({"state": self.state, "param_groups": self.param_groups})
-                for number, (old, (saved_group, _)) in enumerate(
-                    zip(old_groups, pairs, strict=True)
-                ):
-                    self._stage_group(number, old, saved_group, old_state, writes)
-                if self._clip_entry() and self._takes_clip_from(pairs[0][0]):
+                for number, (saved_group, _) in enumerate(pairs):
+                    self._stage_group(number, old_groups[number], saved_group, old_state, writes)
+                if self._takes_clip_from(pairs[0][0]):
                     self.clip_grad_norm = pairs[0][0][CLIP_KEY]
             except BaseException:
                 self._refill(old_groups, old_state)
@@ -456,18 +421,10 @@ class FusedOptimizer(Optimizer):
 
     def _takes_clip_from(self, saved: Group) -> bool:
         """`clip_spikes` is never loaded. Nor is the clip, where that stands in for it."""
-        if CLIP_KEY not in saved or self.step_in_backward:
+        if CLIP_KEY not in saved or self.step_in_backward or self._is_population:
             return False
         had_only_spikes = saved[CLIP_KEY] is None and saved.get("clip_spikes") is not None
         return not had_only_spikes or self.param_groups[0].get("clip_spikes") is not None
-
-    def _staged_group(self, live: Group, saved: Group) -> dict[str, Any]:
-        """A group's rule is never loaded. Nor does Adam's checkpoint turn AdamW into Adam."""
-        kept = [*self._kept_on_load, "rule"]
-        if self._named_rule(live) is adamw and saved.get(checkpoint.RULE_KEY) != adamw.name:
-            kept.append(_DECOUPLED)
-        loaded = {k: v for k, v in saved.items() if k not in ("rule", *MEMORY_DEFAULTS)}
-        return checkpoint.staged_group(live, loaded, kept)
 
     def _refill(self, groups: Sequence[Group], state: dict[Tensor, Any]) -> None:
         """This works in place, for schedulers and wrappers that hold the groups or the state."""

@@ -26,7 +26,14 @@ class FromTorch(RuleOptimizer):
 
 
 class FromTorchOptimizer(RuleOptimizer):
-    _saves_plain_numbers = True
+    def _packed(self) -> dict[str, Any]:
+        """torch_optimizer keeps Python numbers where kernels need tensors."""
+        saved = super()._packed()
+        for group, live in zip(saved["param_groups"], self.param_groups, strict=True):
+            types = {COUNT: int} | {s.key: float for s in self.rule_of(live).scalars if s.plain}
+            for entries in filter(None, map(saved["state"].get, group["params"])):
+                entries |= {key: types[key](entries[key]) for key in types.keys() & entries}
+        return saved
 
 
 class CountsPerGroup(RuleOptimizer):

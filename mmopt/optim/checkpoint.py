@@ -18,16 +18,18 @@ from ..plan.storage import (
     COUNT,
     MASTER_KEYS,
     MASTERS,
+    MEMORY_DEFAULTS,
     SLOW,
     SPIKE_KEYS,
     ranges_key,
 )
 from ..plan.tensors import is_sharded, local
+from ..rules.adam import adamw
 from ..rules.aggmo import AggMoRule
-from ..rules.definition import Group, Rule
+from ..rules.definition import Group, Rule, Slot
 from ..rules.prodigy import from_prodigyopt, prodigy
 from ..rules.stages import pull_back
-from . import group_rules, options
+from . import accelerate, group_rules, options
 from .coded_tensor import CodedTensor
 
 FORMAT_KEY, RULE_KEY = "mmopt_format", "mmopt_rule"
@@ -56,27 +58,56 @@ def damaged(problem: str) -> ValueError:
     return ValueError(f"cannot load this checkpoint: {problem}")
 
 
-def save_with_hooks(optimizer: Optimizer, pack: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    before, after = torch_private.checkpoint_hooks(optimizer, "state_dict")
-    for hook in before:
-        hook(optimizer)
-    return _through_hooks(after, optimizer, pack())
+class Checkpointed(Optimizer):
+    """Runs torch's hooks around mmopt's own way to save and to load."""
 
+    _per_optimizer: tuple[str, ...]
+    """The settings that hold for the whole optimizer, which wrappers have to pass on to it."""
 
-def load_with_hooks(optimizer: Optimizer, saved: Any, load: Callable[[Any], None]) -> None:
-    before, after = torch_private.checkpoint_hooks(optimizer, "load_state_dict")
-    saved = _through_hooks(before, optimizer, saved.copy() if isinstance(saved, dict) else saved)
-    with torch.inference_mode(False):  # State made in that mode could never be updated outside it.
-        load(saved)
-    for hook in after:
-        hook(optimizer)
+    def _packed(self) -> dict[str, Any]:
+        """The checkpoint before any hook sees it. mmopt's subclasses add to it here."""
+        raise NotImplementedError
 
+    def _load(self, saved: dict[str, Any]) -> None:
+        raise NotImplementedError
 
-def _through_hooks(hooks: Iterable[Callable[..., Any]], optimizer: Optimizer, saved: Any) -> Any:
-    for hook in hooks:
-        if (replaced := hook(optimizer, saved)) is not None:
-            saved = replaced
-    return saved
+    def __getstate__(self) -> dict[str, Any]:
+        """torch keeps only three attributes. This drops just hooks and a scheduler's wrapper."""
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if key != "step" and not key.startswith("_optimizer_")
+        }
+
+    @torch_private.outside_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        accelerate.forward_settings(self._per_optimizer)  # Its `prepare` calls this.
+        before, after = torch_private.checkpoint_hooks(self, "state_dict")
+        for hook in before:
+            hook(self)
+        return self._through_hooks(after, self._packed())
+
+    @torch_private.outside_dynamo
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies in a checkpoint of this class, or of the one it replaces, or raises unchanged.
+
+        State and options that are tensors are overwritten in place, so CUDA graphs follow a load.
+        The 8- and 16-bit options stay as they are, and state is converted to suit them.
+        """
+        before, after = torch_private.checkpoint_hooks(self, "load_state_dict")
+        saved = state_dict.copy() if isinstance(state_dict, dict) else state_dict
+        saved = self._through_hooks(before, saved)
+        # State that is made in inference mode could never be updated outside it.
+        with torch.inference_mode(False):
+            self._load(saved)
+        for hook in after:
+            hook(self)
+
+    def _through_hooks(self, hooks: Iterable[Callable[..., Any]], saved: Any) -> Any:
+        for hook in hooks:
+            if (replaced := hook(self, saved)) is not None:
+                saved = replaced
+        return saved
 
 
 def check_layout(saved: Any, state_key: str = "state") -> None:
@@ -103,10 +134,6 @@ def check_layout(saved: Any, state_key: str = "state") -> None:
     for key, entries in saved[state_key].items():
         if key in listed and not isinstance(entries, Mapping):
             raise damaged(f"the state of parameter {key} is a {type(entries).__name__}, not a dict")
-
-
-def is_format_1(saved: Mapping[str, Any]) -> bool:
-    return any(group.get(FORMAT_KEY) == 1 for group in saved["param_groups"])
 
 
 def check_rule(group: Group, rule: Rule) -> None:
@@ -186,20 +213,28 @@ def saved_group(live: Group, rule: Rule) -> dict[str, Any]:
     return group
 
 
-def staged_group(live: Group, saved: Group, kept: Iterable[str]) -> dict[str, Any]:
+def staged_group(live: Group, saved: Group, rule: Rule, kept: Iterable[str]) -> dict[str, Any]:
     """A copy of the saved options, but for the keys that are `kept` as they are.
 
-    A checkpoint may start the moving average or set its decay, and never stops it.
+    A group's rule and memory options are never loaded, nor does Adam's checkpoint turn AdamW into
+    Adam. A checkpoint may start the moving average or set its decay, and never stops it.
     """
-    own = {key: live[key] for key in ("params", *kept) if key in live}
+    kept = {"params", "rule", *kept}
+    if rule is adamw and saved.get(RULE_KEY) != adamw.name:
+        kept.add("decoupled_weight_decay")
     if saved.get("ema_decay") is not None:
-        own.pop("ema_decay", None)
-    return {**copied({key: value for key, value in saved.items() if key not in own}), **own}
+        kept.discard("ema_decay")
+    own = {key: value for key, value in live.items() if key in kept}
+    left_out = {*own, "rule", *MEMORY_DEFAULTS}
+    return copied({key: value for key, value in saved.items() if key not in left_out}) | own
+
+
+def _declared(rule: Rule, param: Tensor, group: Group) -> list[Slot]:
+    return [*rule.slots_for(tuple(param.shape), group), *rule.scalars]
 
 
 def _known_keys(rule: Rule, param: Tensor, group: Group) -> set[str]:
-    declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
-    keys = [slot.key for slot in declared]
+    keys = [slot.key for slot in _declared(rule, param, group)]
     return {COUNT, *IDLE_KEYS, *SPIKE_KEYS, *keys, *map(ranges_key, keys)}
 
 
@@ -245,9 +280,9 @@ def check_holders(saved: Mapping[str, Any], found: int) -> None:
 
 
 def loaded_entries(
-    rule: Rule, param: Tensor, group: Group, saved: Any, label: str, others: Iterable[str] = ()
+    rule: Rule, param: Tensor, group: Group, saved: Group, label: str
 ) -> dict[str, Any]:
-    """A parameter's state, checked and copied. The keys in `others` are left to the caller.
+    """A parameter's state, checked and copied.
 
     Entries that the rule does not know belong to a wrapper or a subclass, and are carried through.
     """
@@ -258,11 +293,7 @@ def loaded_entries(
     elif rule is prodigy:
         saved = from_prodigyopt(saved, group)
     known = _known_keys(rule, param, group)
-    saved = {
-        key: value.stored() if isinstance(value, CodedTensor) else value
-        for key, value in saved.items()
-        if key not in others
-    }
+    saved = {k: v.stored() if isinstance(v, CodedTensor) else v for k, v in saved.items()}
     extras = {key: value for key, value in saved.items() if key not in known}
     if "model_name" in group and (unused := [key for key in _POPULATION_KEYS if key in extras]):
         raise _not_kept(rule, label, unused)
@@ -272,8 +303,9 @@ def loaded_entries(
         builder.started |= any(key not in IDLE_KEYS for key in entries)
         builder.build() if builder.started else builder.build_idle()
         _check_float16(rule, param, group, entries, label)
-    built = {key: _unshared(value, entries.get(key)) for key, value in builder.entries.items()}
-    return built | copied(extras, param.device)
+    # Entries of options that are turned off were not built, and still belong to the caller.
+    unbuilt = {key: value for key, value in builder.entries.items() if value is entries.get(key)}
+    return builder.entries | copied(unbuilt) | copied(extras, param.device)
 
 
 def loaded_slow(param: Tensor, group: Group, saved: Group, label: str) -> dict[str, Any]:
@@ -287,8 +319,8 @@ def loaded_slow(param: Tensor, group: Group, saved: Group, label: str) -> dict[s
 
 def _check_float16(rule: Rule, param: Tensor, group: Group, entries: Group, label: str) -> None:
     """Other optimizers cast state to the parameter's dtype, and squares do not fit in float16."""
-    slots = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
-    found = ((slot, local(entries.get(slot.key))) for slot in slots if slot.start != "param")
+    slots = (slot for slot in _declared(rule, param, group) if slot.start != "param")
+    found = ((slot, local(entries.get(slot.key))) for slot in slots)
     halves = {slot: value for slot, value in found if getattr(value, "dtype", None) == torch.half}
     averages = [value for slot, value in halves.items() if not slot.positive]
     eps = group.get("eps")
@@ -308,27 +340,20 @@ def _check_float16(rule: Rule, param: Tensor, group: Group, entries: Group, labe
             )
 
 
-def _unshared(value: Any, source: Any) -> Any:
-    """Entries of options that are turned off were not built, and still belong to the caller."""
-    if isinstance(value, dict) and isinstance(source, dict):
-        return {key: _unshared(item, source.get(key)) for key, item in value.items()}
-    return copied(value) if value is source else value
-
-
 def completed(
     rule: Rule, param: Tensor, group: Group, entries: dict[str, Any], label: str
 ) -> dict[str, Any]:
     """With the entries of any option turned on since the last step, which loading will look for."""
-    declared = (*rule.slots_for(tuple(param.shape), group), *rule.scalars)
-    optional = [slot.key for slot in declared if slot.when and slot.exists(group)]
-    optional += [AVERAGE] * (group.get("ema_decay") is not None)
+    optional = [s.key for s in _declared(rule, param, group) if s.when and s.exists(group)]
+    if group.get("ema_decay") is not None:
+        optional.append(AVERAGE)
     if all(entries.get(key) is not None for key in optional):
         return entries
     builder = StateBuilder(rule, param, group, entries, label)
     return builder.build() if builder.started else builder.build_idle()
 
 
-def saved_entries(rule: Rule, entries: dict[str, Any]) -> dict[str, Any]:
+def saved_entries(rule: Rule, group: Group, entries: dict[str, Any]) -> dict[str, Any]:
     """Changes `entries` to hold only tensors that any reader can use, gather and reshard."""
     for slot in rule.slots:
         if (ranges := entries.pop(ranges_key(slot.key), None)) is not None:
@@ -339,13 +364,4 @@ def saved_entries(rule: Rule, entries: dict[str, Any]) -> dict[str, Any]:
     low_bits, _ = MASTERS[torch.bfloat16]
     if is_sharded(entries.get(low_bits)):
         entries[low_bits] = entries[low_bits].int()  # Neither gloo nor NCCL sends int16.
-    return entries
-
-
-def with_plain_numbers(entries: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
-    """State as torch_optimizer keeps it, with Python numbers where kernels need tensors."""
-    floats = {scalar.key for scalar in rule.scalars if scalar.plain}
-    return {
-        key: int(value) if key == COUNT else float(value) if key in floats else value
-        for key, value in entries.items()
-    }
+    return rule.to_saved(entries, group) if isinstance(rule, AggMoRule) else entries

@@ -22,7 +22,7 @@ from ..rules.stages import pull_back, rewrite_grad
 from ..rules.trace import Option
 from . import accelerate, checkpoint, shards
 from .base import FusedOptimizer
-from .checkpoint import CLIP_KEY, SKIPPED_KEY
+from .checkpoint import CLIP_KEY, SKIPPED_KEY, Checkpointed
 from .in_backward import refusal
 from .options import (
     COUNT,
@@ -69,7 +69,7 @@ class _Foreign:
         return StepInputs.of(options, state, lambda: structure), config
 
 
-class Lookahead(Optimizer):
+class Lookahead(Checkpointed):
     """Lookahead (arXiv:1907.08610) around any optimizer: every `k` steps the weights fall back to
     `alpha` of the way from where they last were.
 
@@ -133,7 +133,7 @@ class Lookahead(Optimizer):
         accelerate.forward_settings(self._per_optimizer)
 
     @property
-    def _per_optimizer(self) -> tuple[str, ...]:
+    def _per_optimizer(self) -> tuple[str, ...]:  # type: ignore[override]
         return (*_RANGES, *getattr(self.optimizer, "_per_optimizer", ()))
 
     def __getattr__(self, name: str) -> Any:
@@ -153,8 +153,6 @@ class Lookahead(Optimizer):
             if name in _RANGES:
                 _check_setting(name, value)
             super().__setattr__(name, value)
-
-    __getstate__ = FusedOptimizer.__getstate__  # type: ignore[assignment]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({k: v for k, v in state.items() if k != "param_groups"})
@@ -273,13 +271,8 @@ class Lookahead(Optimizer):
             if is_due:
                 foreign.slow.step(*foreign.slow_step(groups, self.state, self.alpha))
 
-    @torch_private.outside_dynamo
-    def state_dict(self) -> dict[str, Any]:
-        """Has torch_optimizer's keys, and the same tensors under "state" for torch's tools."""
-        accelerate.forward_settings(self._per_optimizer)
-        return checkpoint.save_with_hooks(self, self._packed)
-
     def _packed(self) -> dict[str, Any]:
+        """Has torch_optimizer's keys, and the same tensors under "state" for torch's tools."""
         self._stamp(**self._counts())
         if self._foreign and (skipped := self.skipped_steps):
             self._stamp(**{SKIPPED_KEY: skipped})
@@ -292,10 +285,6 @@ class Lookahead(Optimizer):
             fast, slow = _split(saved["state"])
         both = _merged(fast, slow)
         return {"fast_state": fast, "slow_state": slow, "param_groups": groups, "state": both}
-
-    @torch_private.outside_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        checkpoint.load_with_hooks(self, state_dict, self._load)
 
     def _load(self, saved: dict[str, Any]) -> None:
         if isinstance(saved, Mapping) and "fast_state" in saved:
