@@ -27,9 +27,6 @@ class CodedTensor(Tensor):
         made._content = content
         return made
 
-    def __init__(self, content: object) -> None:
-        pass
-
     def stored(self) -> dict[str, Tensor] | Tensor:
         if isinstance(self._content, Tensor):
             return self._content

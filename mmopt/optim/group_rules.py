@@ -15,33 +15,31 @@ Kind: TypeAlias = Any
 """A subclass of `RuleOptimizer`, which is built on this file."""
 BUILT_IN: dict[str, Kind] = {}
 """mmopt's own classes, by their names in lower case. classes.py fills it."""
+LOOKAHEAD = "lookahead"
 
 
-def unknown_name(name: str, known: Collection[str]) -> ValueError:
-    near = difflib.get_close_matches(name.lower(), known, cutoff=0.4)
-    hint = f"the nearest are {', '.join(near)}" if near else "see mmopt.available()"
-    return ValueError(f"there is no optimizer named {name!r}; {hint}")
+def built_in(name: str) -> Kind:
+    if name.lower() not in BUILT_IN:
+        near = difflib.get_close_matches(name.lower(), [*BUILT_IN, LOOKAHEAD], cutoff=0.4)
+        hint = f"the nearest are {', '.join(near)}" if near else "see mmopt.available()"
+        raise ValueError(f"there is no optimizer named {name!r}; {hint}")
+    return BUILT_IN[name.lower()]
 
 
 def kind_of(named: Any) -> Kind:
-    """The class that a group's "rule" stands for."""
-    if isinstance(named, str):
-        if named.lower() == "lookahead":
-            raise ValueError("Lookahead wraps a whole optimizer, so it cannot be a group's rule")
-        if named.lower() not in BUILT_IN:
-            raise unknown_name(named, BUILT_IN)
-        kind = BUILT_IN[named.lower()]
-    elif isinstance(named, type) and isinstance(getattr(named, "rule", None), Rule):
-        kind = named
-    else:
+    """The class whose rule a group, a population or Lookahead is to run."""
+    if str(named).lower() == LOOKAHEAD:
+        raise ValueError("Lookahead wraps a whole optimizer and is not a rule: name another here")
+    kind = built_in(named) if isinstance(named, str) else named
+    if not isinstance(kind, type) or not isinstance(getattr(kind, "rule", None), Rule):
         raise TypeError(
-            f"a group's rule must be a name from mmopt.available() or a RuleOptimizer subclass, "
+            "a rule must be a name from mmopt.available() or a RuleOptimizer subclass, "
             f"not {named!r}"
         )
-    if kind.needs_own_methods:
+    if methods := getattr(kind, "needs_own_methods", ""):
         raise ValueError(
-            f"{kind.__name__} needs its own {kind.needs_own_methods}, so it cannot be a group's "
-            "rule: make it the optimizer, and name the other groups' rules"
+            f"{kind.__name__} needs its own {methods}, so it cannot be a rule in another "
+            "optimizer: make it each model's optimizer, and name any other groups' rules"
         )
     return kind
 

@@ -1,26 +1,26 @@
 """Updates tensors during the backward pass, in batches, and frees their gradients."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from .. import torch_private
-from ..engine import Action, Engine, Grads, StepConfig, StepInputs, Structure
+from ..engine import Action, Engine, Grads, StepConfig, StepInputs
 from ..engine.signals import deferred_signals
 from ..plan.storage import AVERAGE
 from ..plan.tensors import parameters_of
 from ..plan.workspace import is_capturing
 from ..rules.trace import trace
 from .base import FusedOptimizer
+from .shards import has_peers
 
 _BATCHES = 64
 _LEAST_BATCH, _LARGEST_BATCH = 1 << 20, 1 << 26
@@ -109,7 +109,7 @@ class BackwardSteps:
             raise refusal("a later optimizer has taken over these parameters", "step that one")
         if optimizer.clip_grad_norm is not None:
             raise refusal("the norm of all gradients is never known", "use clip_spikes to clip")
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if has_peers():
             raise refusal("gradients are used before ranks can average them", "use one process")
         for rule in set(map(optimizer.rule_of, optimizer.param_groups)):
             if rule.whole or rule.model_scalars or trace(rule).needs_norm:
@@ -271,11 +271,10 @@ def _second_gradient(label: str) -> RuntimeError:
 
 def _subset(inputs: StepInputs, positions: Sequence[int], grads: Grads | None) -> StepInputs:
     """Each tensor keeps its seed, so it has the bits that an ordinary step would give it."""
-    whole: Callable[[], Structure] = inputs.structure
     return inputs._replace(
         params=[inputs.params[at] for at in positions],
         options=[inputs.options[at] for at in positions],
-        structure=lambda: replace(whole(), seeds=positions),
+        structure=lambda: replace(inputs.structure(), seeds=positions),
         label=lambda index: inputs.label(positions[index]),
         grads=grads,
     )

@@ -5,68 +5,47 @@ from typing import Any
 from torch.optim import Optimizer
 
 from . import classes
-from .group_rules import BUILT_IN, unknown_name
+from .group_rules import BUILT_IN, LOOKAHEAD, built_in, kind_of
 from .lookahead import Lookahead
 from .options import COUNT, FRACTION, PER_OPTIMIZER, check_number
 from .single import RuleOptimizer
 
-_LOOKAHEAD = "lookahead"
-
 
 def available() -> list[str]:
     """The names that `create` and `MultiModelOptimizer(rule=...)` accept."""
-    return sorted([*BUILT_IN, _LOOKAHEAD])
+    return sorted([*BUILT_IN, LOOKAHEAD])
 
 
 def get(name: str) -> Any:
     """The optimizer class of that name, in any letter case."""
     if not isinstance(name, str):
         raise TypeError(f"an optimizer's name must be a string, not {name!r}")
-    if name.lower() not in available():
-        raise unknown_name(name, available())
-    return BUILT_IN.get(name.lower(), Lookahead)
+    return Lookahead if name.lower() == LOOKAHEAD else built_in(name)
 
 
-def _check_runs_anywhere(kind: type[RuleOptimizer], host: str) -> None:
-    if kind.needs_own_methods:
-        raise ValueError(
-            f"{kind.__name__} needs its own {kind.needs_own_methods}, which {host} lacks: "
-            f"use one {kind.__name__} for each model, or another rule"
-        )
-
-
-def _unwrap(
-    kind: str | type[RuleOptimizer], options: dict[str, Any]
-) -> tuple[type[RuleOptimizer], dict[str, Any], tuple[int, float] | None]:
-    """The class that updates, its options, and `k` and `alpha` if Lookahead wraps it."""
-    found = kind if isinstance(kind, type) else get(kind)
-    options, lookahead = dict(options), None
-    if found is Lookahead:
-        lookahead = options.pop("k", 5), options.pop("alpha", 0.5)
-        check_number("k", lookahead[0], COUNT)
-        check_number("alpha", lookahead[1], FRACTION)
-        base = options.pop("base", "adamw")
-        found = base if isinstance(base, type) else get(base)
-    if not issubclass(found, RuleOptimizer):
-        raise TypeError(f"{found.__name__} is not a rule: give a name, or a RuleOptimizer subclass")
-    if lookahead:
-        _check_runs_anywhere(found, "Lookahead")
-    return found, options, lookahead
+def _take_lookahead(options: dict[str, Any]) -> tuple[type[RuleOptimizer], tuple[int, float]]:
+    """Takes Lookahead's own out of `options`: the class that it wraps, and `k` and `alpha`."""
+    check_number("k", k := options.pop("k", 5), COUNT)
+    check_number("alpha", alpha := options.pop("alpha", 0.5), FRACTION)
+    return kind_of(options.pop("base", "adamw")), (k, alpha)
 
 
 def create(name: str, params: Any, **options: Any) -> Optimizer:
     """Builds an optimizer by name. "lookahead" wraps the one named by `base`, or "adamw"."""
-    kind, options, lookahead = _unwrap(name, options)
-    optimizer = kind(params, **options)
-    return Lookahead(optimizer, *lookahead, backend=optimizer.backend) if lookahead else optimizer
+    if (kind := get(name)) is not Lookahead:
+        return kind(params, **options)
+    base, settings = _take_lookahead(options)
+    optimizer = base(params, **options)
+    return Lookahead(optimizer, *settings, backend=optimizer.backend)
 
 
 def resolve_rule(
     rule: str | type[RuleOptimizer], options: dict[str, Any]
 ) -> tuple[type[RuleOptimizer], dict[str, Any], tuple[int, float] | None]:
     """For MultiModelOptimizer: the class, its groups' defaults, and Lookahead's settings."""
-    kind, options, lookahead = _unwrap(rule, options)
-    _check_runs_anywhere(kind, "MultiModelOptimizer")
+    options = dict(options)
+    is_lookahead = (get(rule) if isinstance(rule, str) else rule) is Lookahead
+    kind, lookahead = _take_lookahead(options) if is_lookahead else (kind_of(rule), None)
     if kind in (classes.AdamW, classes.AdamW8bit):
         options.setdefault("weight_decay", 0)
     defaults = kind.bind(None, **options)

@@ -34,7 +34,7 @@ _FSDP1 = Wrapper("FSDP1", "call the FSDP module's own clip_grad_norm_, or use fu
 _DEEPSPEED = Wrapper("DeepSpeed's ZeRO", "set gradient_clipping in DeepSpeed's configuration")
 
 
-def _has_peers() -> bool:
+def has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
@@ -46,14 +46,14 @@ def _caller_in(package: str) -> FrameType | None:
 
 
 def _holds_shards(params: Iterable[Tensor]) -> bool:
-    return _has_peers() and any(map(torch_private.is_fsdp1_shard, params))
+    return has_peers() and any(map(torch_private.is_fsdp1_shard, params))
 
 
 def find_wrapper(groups: Groups) -> Wrapper | None:
     """The wrapper that hides part of the model, if any. Only a step can find ZeRO's."""
     if _caller_in("deepspeed.runtime.zero"):
         return _DEEPSPEED
-    if not _has_peers():
+    if not has_peers():
         return None
     if _holds_shards(parameters_of(groups)):
         return _FSDP1
