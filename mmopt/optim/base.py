@@ -220,12 +220,12 @@ class FusedOptimizer(Checkpointed):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. `closure`, if given, runs first, and its result is returned."""
         shared = self._shared
-        if shared.shows_average:
-            self._refuse_inside_ema_weights("step()")
-        if shared.wrapper is not None:
-            self._refuse_partial_sums()
-        loss = None if closure is None else self._run_closure(closure)
         try:
+            if shared.shows_average:
+                self._refuse_inside_ema_weights("step()")
+            if shared.wrapper is not None:
+                self._refuse_partial_sums()
+            loss = None if closure is None else self._run_closure(closure)
             self._before_update()
             if self._model_scalars.tensors:
                 for rule, groups in self._share_model_scalars():

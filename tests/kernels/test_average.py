@@ -236,6 +236,17 @@ def test_the_block_leaves_no_trace(make):
     assert_same(shown(optimizer), shown(twin))
 
 
+def test_a_scalers_step_that_the_block_refuses_leaves_no_scale_behind():
+    param = nn.Parameter(torch.zeros(1))
+    optimizer = mmopt.SGD([param], 1.0, ema_decay=DECAY, clip_grad_norm=9.0)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(param.sum()).backward()
+    with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
+        scaler.step(optimizer)
+    scaler.step(optimizer)
+    assert param.item() == -1
+
+
 def test_a_copy_made_inside_the_block_can_step():
     train(optimizer := mmopt.AdamW(make_params(SHAPES), ema_decay=DECAY), 2)
     with optimizer.ema_weights():
