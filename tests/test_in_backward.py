@@ -219,6 +219,7 @@ MISUSES = {
     "has taken over": lambda m, o: (adamw(m, step_in_backward=True), m(0).backward(), o.step()),
     "before setting": lambda m, o: (m(0).backward(), setattr(o, "step_in_backward", False)),
     "Lookahead": lambda m, o: mmopt.Lookahead(o),
+    "add its slow step": lambda m, o: setattr(mmopt.Lookahead(adamw(m)), "step_in_backward", True),
     "is never known": lambda m, o: adamw(m, step_in_backward=True, clip_grad_norm=1.0),
     "one model": lambda m, o: mmopt.MultiModelOptimizer({"a": m}, step_in_backward=True),
     "fusedlamb": lambda m, o: mmopt.FusedLAMB(

@@ -34,6 +34,10 @@ def refusal(problem: str, way_out: str) -> RuntimeError:
     return RuntimeError(f"with step_in_backward {problem}: {way_out}, or turn step_in_backward off")
 
 
+def no_slow_step() -> RuntimeError:
+    return refusal("Lookahead cannot add its slow step", "use an optimizer that it has not wrapped")
+
+
 @torch_private.outside_dynamo
 def _hook(owner: weakref.ref[Any], param: Tensor) -> None:
     if (optimizer := owner()) is not None:
@@ -109,6 +113,8 @@ class BackwardSteps:
             raise refusal("a later optimizer has taken over these parameters", "step that one")
         if optimizer.clip_grad_norm is not None:
             raise refusal("the norm of all gradients is never known", "use clip_spikes to clip")
+        if optimizer._lookahead:
+            raise no_slow_step()
         if has_peers():
             raise refusal("gradients are used before ranks can average them", "use one process")
         for rule in set(map(optimizer.rule_of, optimizer.param_groups)):

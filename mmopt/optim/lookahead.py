@@ -23,7 +23,7 @@ from ..rules.trace import Option
 from . import accelerate, checkpoint, shards
 from .base import FusedOptimizer
 from .checkpoint import CLIP_KEY, SKIPPED_KEY, Checkpointed
-from .in_backward import refusal
+from .in_backward import no_slow_step
 from .options import (
     COUNT,
     COUNT_OR_ZERO,
@@ -107,7 +107,7 @@ class Lookahead(Checkpointed):
             if optimizer._lookahead and optimizer._lookahead[0]:
                 raise ValueError("this optimizer has rule='lookahead' already: do not wrap it")
             if optimizer.step_in_backward:
-                raise refusal("Lookahead cannot add its slow step", "leave Lookahead out")
+                raise no_slow_step()
             for group in optimizer.param_groups:
                 state_dtype_of(optimizer.rule_of(group), group | storage)
             for options in (optimizer.defaults, *optimizer.param_groups):
