@@ -417,6 +417,17 @@ def test_a_clip_that_is_set_on_a_wrapper_acts(library):
     assert moved.norm().item() == pytest.approx(0.25, rel=1e-4)
 
 
+@pytest.mark.parametrize("library", ["accelerate", "fabric"])
+@pytest.mark.parametrize("value", [False, True])
+def test_step_in_backward_that_is_set_on_a_wrapper_reaches_the_optimizer(library, value):
+    model, _ = setting()
+    optimizer = mmopt.AdamW(model.parameters(), step_in_backward=not value)
+    _, wrapper = prepared(library, model, optimizer)
+    assert wrapper.step_in_backward is not value
+    wrapper.step_in_backward = value
+    assert wrapper.step_in_backward is optimizer.step_in_backward is value
+
+
 def test_a_clip_is_refused_in_a_step_that_deepspeeds_zero_calls(monkeypatch):
     """DeepSpeed is not installed, so a module of the same name makes the call."""
     monkeypatch.setitem(sys.modules, "deepspeed.runtime.zero", sys)

@@ -49,8 +49,6 @@ class RuleOptimizer(FusedOptimizer):
     _by_position: ClassVar[list[str]]
     _usual: ClassVar[dict[str, Any]]
     """The signature's arguments that have defaults, with those."""
-    _in_backward: BackwardSteps | None = None
-    _unscales = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -125,6 +123,7 @@ class RuleOptimizer(FusedOptimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         defaults = self.bind(*args, **kwargs)
         self._kind = type(self)
+        self._in_backward: BackwardSteps | None = None
         self._given = frozenset([*kwargs, *self._by_position[: len(args)]])
         params = defaults.pop("params")
         params = params if isinstance(params, Tensor) else list(params)
@@ -160,6 +159,9 @@ class RuleOptimizer(FusedOptimizer):
     @step_in_backward.setter
     def step_in_backward(self, value: bool) -> None:
         check_flag("step_in_backward", value)
+        if "_in_backward" not in vars(self):  # This is Fabric's wrapper, which subclasses.
+            self.optimizer.step_in_backward = value  # type: ignore[attr-defined]
+            return
         if old := self._in_backward:
             old.refuse_if_under_way("setting step_in_backward")
         self._in_backward = BackwardSteps(self) if value else None
