@@ -75,20 +75,17 @@ def check_clipped(params: Iterable[Tensor]) -> None:
 
 
 def check_rules(groups: Groups, rule_of: Callable[[Group], Rule], wrapper: Wrapper | None) -> None:
-    rules_with_tensors = {rule_of(group) for group in groups if group["params"]} if wrapper else ()
     for group in groups:
         rule, params = rule_of(group), group["params"]
         program = trace(rule)
-        if (
-            wrapper
-            and rule.model_scalars
-            and not (wrapper.norm_group and rule in rules_with_tensors)
-        ):
-            raise RuntimeError(
-                f"{rule.name} adds up sums over the whole model, which this rank cannot do under "
-                f"{wrapper.name}: use fully_shard or DDP, or give ZeroRedundancyOptimizer at least "
-                "one such tensor for each rank"
-            )
+        if wrapper and rule.model_scalars:
+            has_tensors = any(each["params"] and rule_of(each) is rule for each in groups)
+            if not (wrapper.norm_group and has_tensors):
+                raise RuntimeError(
+                    f"{rule.name} adds up sums over the whole model, which this rank cannot do "
+                    f"under {wrapper.name}: use fully_shard or DDP, or give "
+                    "ZeroRedundancyOptimizer at least one such tensor for each rank"
+                )
         # SWATS switches a whole group when any one of its tensors settles.
         if wrapper and (program.needs_norm or rule.name == "swats"):
             raise RuntimeError(
