@@ -89,6 +89,19 @@ def test_grad_scaler_with_the_clip_in_the_step(make):
     assert_same_training(loop, make)
 
 
+def test_a_capture_that_lookahead_refuses_leaves_no_scale_behind(monkeypatch):
+    params = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
+    models = [[("weight", param)] for param in params]
+    optimizer = mmopt.Lookahead(mmopt.MultiModelOptimizer(models, 1.0, rule="sgd"))
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(sum(params).sum()).backward()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="cannot be captured"):
+        patch.setattr("mmopt.optim.lookahead.is_capturing", lambda: True)
+        scaler.step(optimizer)
+    scaler.step(optimizer)
+    assert [param.item() for param in params] == [-1, -1]
+
+
 def test_grad_scaler_with_accumulation_in_the_optimizer():
     def loop(make):
         model, batches = setting()
