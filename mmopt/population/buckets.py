@@ -16,11 +16,10 @@ from ..rules.muon import muon
 from ..rules.trace import trace
 from .groups import Name
 from .members import WRAPPERS, listed, named_parameters, shortened
+from .ranks import gather
 from .settings import Settings
 
 Matcher: TypeAlias = Callable[[str, str, Tensor], Hashable | None]
-Offer: TypeAlias = Mapping[Hashable, list[tuple[Name, Remote]]]
-"""One rank's buckets, by key: each member, and the form in which it would be sent."""
 
 _FAMILIES = ("bert", "gpt", "transformer")
 _ROLES = {
@@ -82,24 +81,24 @@ class Buckets:
                     yield key, position, (model, name), param
             first += len(group["params"])
 
-    def offer(self, groups: Groups, rule_of: Callable[[Group], Rule]) -> Offer:
+    def join_ranks(
+        self, groups: Groups, rule_of: Callable[[Group], Rule], process_group: Any
+    ) -> None:
+        """Finds the buckets that span ranks, and the form in which each is sent."""
         rules = [rule_of(group) for group in groups for _ in group["params"]]
-        buckets = defaultdict(list)
+        own = []
         for key, position, name, param in self._members(groups):
             rule, values = rules[position], real(param)
             whole = bool(rule.whole or rule is muon or trace(rule).sums)
             shape, dtype = tuple(values.shape), working_dtype(param.dtype)
-            buckets[key].append((name, Remote(shape, dtype, memory_order(values), whole)))
-        return buckets
-
-    def join(self, ranks: list[Offer]) -> None:
-        offers = defaultdict(list)
-        for offer in ranks:
-            for key, members in offer.items():
-                offers[key].append(members)
-        for key, by_rank in offers.items():
-            if len(by_rank) > 1:
-                names, remotes = zip(*(member for each in by_rank for member in each), strict=True)
+            own.append((key, name, Remote(shape, dtype, memory_order(values), whole)))
+        buckets = defaultdict(list)
+        for rank, theirs in enumerate(gather(own, process_group)):
+            for key, name, remote in theirs:
+                buckets[key].append((rank, name, remote))
+        for key, members in buckets.items():
+            ranks, names, remotes = zip(*members, strict=True)
+            if len(set(ranks)) > 1:
                 widest = max((remote.dtype for remote in remotes), key=lambda dtype: dtype.itemsize)
                 whole = any(remote.whole for remote in remotes)
                 self._spanning[key] = remotes[0]._replace(dtype=widest, whole=whole), list(names)

@@ -16,6 +16,7 @@ from ..plan.storage import MEMORY_DEFAULTS, STORAGE_DEFAULTS
 from ..plan.tensors import Groups
 from ..rules.definition import Rule
 from .members import named_parameters
+from .ranks import gather
 from .settings import COMMON, check_names
 
 GROUP_OPTIONS = ("lr_factor", "share")
@@ -77,8 +78,18 @@ class Grouper:
         known, models = option_names(rules), set(names)
         self._overrides = [_override(*pair, models, known) for pair in overrides.items()]
         self._added: dict[str, Options] = {}
-        self.unmatched = set(overrides)
-        """The globs that no tensor has matched so far."""
+        self._has_matched = dict.fromkeys(overrides, False)
+
+    def check_globs(self, process_group: Any) -> None:
+        """Raises for an override that has matched no tensor on any rank."""
+        ranks = gather(self._has_matched, process_group)
+        for glob in (glob for theirs in ranks for glob in theirs):
+            if not any(theirs.get(glob) for theirs in ranks):
+                raise ValueError(
+                    f"overrides: {glob!r} matches no 'model.parameter' name. Case matters, and a "
+                    "tensor that several models hold takes only globs that fit them all, as "
+                    "'*.trunk.*' does"
+                )
 
     def remember(self, model: str, options: Options) -> None:
         self._added[model] = options
@@ -107,7 +118,7 @@ class Grouper:
             first_holder, name = names[0]
             owner = first_holder if len(names) == 1 else None
             applied = [override for override in self._overrides if override.applies_to(names)]
-            self.unmatched.difference_update(override.glob for override in applied)
+            self._has_matched.update((override.glob, True) for override in applied)
             if owner in added:
                 applied.append(Override("*", None, added[owner]))
             options = {"share": owner is not None, **self._by_model.get(owner or COMMON, {})}

@@ -27,7 +27,7 @@ from ..plan.tensors import (
     widest_dtype,
 )
 from .members import SELF_REMOVING, listed
-from .ranks import gather
+from .ranks import failing_together, gather
 
 _PIECE = 1 << 20
 """Elements that are summed at a time, which bounds the float64 temporaries."""
@@ -136,7 +136,7 @@ class ExactWeights:
         others = {
             k: v.cpu() if isinstance(v, Tensor) else v for k, v in first.items() if not _is_float(v)
         }
-        ranks = gather(lambda: (forms, others), self._process_group)
+        ranks = gather((forms, others), self._process_group)
         keys = _common_keys({name: form for theirs, _ in ranks for name, form in theirs.items()})
 
         merged, rows = {}, []
@@ -154,7 +154,8 @@ class ExactWeights:
 
         if update_bn is None:
             counted = [(models[name], dicts[name]) for name in models if weights[name]]
-            gather(lambda: _refuse_mixed_statistics(counted, merged), self._process_group)
+            with failing_together(self._process_group):
+                _refuse_mixed_statistics(counted, merged)
         elif update_bn is not False:
             _recompute_statistics(models[first_name], merged, update_bn, self._device)
         large = (row for row in rows if math.prod(row.shape) >= _FEWEST_ELEMENTS)

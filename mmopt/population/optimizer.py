@@ -34,20 +34,12 @@ from .merging import ExactWeights
 from .overflows import OverflowFilter
 from .regrouping import Regrouping
 from .schedules import Registered, Schedules
-from .settings import COMMON, SCALARS, Limits, ReadOnly, Settings, check_weights
+from .settings import COMMON, SCALARS, Limits, ReadOnly, Settings, checked_weights
 from .updates import Updater
 
 T = TypeVar("T")
 _SYNC_FREQUENCY = 10
 """What `sync_every_step=True` means."""
-
-
-class _RuleDefault:
-    def __repr__(self) -> str:
-        return "<the rule's default>"
-
-
-_UNSET: Any = _RuleDefault()
 
 
 class _Setting(Generic[T]):
@@ -119,11 +111,11 @@ class MultiModelOptimizer(FusedOptimizer):
     def __init__(
         self,
         models: Mapping[str, Any] | Iterable[Any] | nn.Module,
-        lr: Any = _UNSET,
-        betas: Any = _UNSET,
-        eps: Any = _UNSET,
-        weight_decay: Any = _UNSET,
-        amsgrad: Any = _UNSET,
+        lr: Any = ...,
+        betas: Any = ...,
+        eps: Any = ...,
+        weight_decay: Any = ...,
+        amsgrad: Any = ...,
         grad_sync_frequency: int = 1,
         warmup_steps: int = 0,
         model_weights: Mapping[str, float] | None = None,
@@ -143,63 +135,73 @@ class MultiModelOptimizer(FusedOptimizer):
         process_group: Any = None,
         **rule_options: Any,
     ) -> None:
-        self.process_group, self._backend = process_group, backend
-        keys = ("lr", "betas", "eps", "weight_decay", "amsgrad")
-        usual = zip(keys, (lr, betas, eps, weight_decay, amsgrad), strict=True)
-        rule_options |= {key: value for key, value in usual if value is not _UNSET}
-        groups: Groups = []
+        self.process_group = process_group
+        usual = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+        }
+        rule_options |= {key: value for key, value in usual.items() if value is not ...}
+        with ranks.failing_together(process_group):
+            self._members = members = Members(models)
+        names = ranks.all_names(list(members.models), process_group)
 
-        def read_models() -> list[str]:
-            self._members = Members(models)
-            return list(self._members.models)
-
-        def read_options() -> ranks.Introduction:
+        with ranks.failing_together(process_group):
             check_flag("sync_every_step", sync_every_step)
-            is_dict = isinstance(models, Mapping | nn.ModuleDict) and self._members.stack is None
-            frequency = _SYNC_FREQUENCY if sync_every_step else None
+            if sync_every_step and sync_frequency is None:
+                sync_frequency = _SYNC_FREQUENCY
+            if sharing_ratio is None:
+                is_dict = isinstance(models, Mapping | nn.ModuleDict) and members.stack is None
+                sharing_ratio = 0.2 if is_dict else 0.0
             values = {
-                "sharing_ratio": 0.2 * is_dict if sharing_ratio is None else sharing_ratio,
+                "sharing_ratio": sharing_ratio,
                 "grad_sync_frequency": grad_sync_frequency,
                 "reduction": reduction,
                 "sync_ratio": sync_ratio,
-                "sync_frequency": frequency if sync_frequency is None else sync_frequency,
+                "sync_frequency": sync_frequency,
                 "gradient_accumulation_steps": gradient_accumulation_steps,
                 "warmup_steps": warmup_steps,
                 "use_cosine_schedule": use_cosine_schedule,
                 "clip_grad_norm": by_model("clip_grad_norm", clip_grad_norm, names),
             }
-            self._settings = Settings(list(self._members.models), names, values)
-            check_weights("model_weights", model_weights or {}, names)
-            self._buckets = Buckets(match, self._members.models)
-            self._grouper = Grouper(rule, rule_options, overrides or {}, names)
-            groups.extend(self._first_groups())
-            return self._introduction(groups, model_weights or {}, list(overrides or {}))
+            self._settings = settings = Settings(list(members.models), names, values)
+            weights = checked_weights("model_weights", model_weights or {}, names)
+            self._buckets = Buckets(match, members.models)
+            self._grouper = grouper = Grouper(rule, rule_options, overrides or {}, names)
+            self._kind, self._given, self._lookahead = (
+                grouper.kind,
+                grouper.given,
+                grouper.lookahead,
+            )
+            groups = grouper.groups(members.models)
+            unnamed = (grouper.defaults | group for group in groups if group.get("rule") is None)
+            self.rule = grouper.kind.rule_for([grouper.defaults, *unnamed])
+            super().__init__(groups, grouper.defaults, settings.clip_grad_norm, backend)  # type: ignore[arg-type]
 
-        # A rank whose own arguments are bad still has to meet the others, or they would wait.
-        names = ranks.all_names(ranks.gather(read_models, process_group))
-        introductions = ranks.gather(read_options, process_group)
-        for name, value in ranks.agree(introductions).items():
-            self._settings.assign(name, value)
-        self._buckets.join([introduction.buckets for introduction in introductions])
-        defaults = self._grouper.defaults
-        super().__init__(groups, defaults, self._settings.clip_grad_norm, backend)  # type: ignore
-
-        self._updater = Updater(self._engine, self._settings, process_group is not None)
-        self._losses, self._overflows = reports.Losses(self._members.models), OverflowFilter()
+        if process_group is not None:
+            self._join_ranks()
+        grouper.check_globs(process_group)
+        settings.assign("model_weights", ranks.united("model_weights", weights, process_group))
+        self._updater = Updater(self._engine, settings, process_group is not None)
+        self._losses, self._overflows = reports.Losses(members.models), OverflowFilter()
         self._refuse_no_sync = accumulation.NoSyncCheck()
         self._schedulers = Registered()
         self._finish_groups(self.param_groups)
-        self._buckets.warn(self.param_groups, self._settings)
+        self._buckets.warn(self.param_groups, settings)
 
-    def _first_groups(self) -> Groups:
-        grouper = self._grouper
-        self._kind, self._given, self._lookahead = grouper.kind, grouper.given, grouper.lookahead
-        groups = grouper.groups(self._members.models)
-        usual = (grouper.defaults | group for group in groups if group.get("rule") is None)
-        self.rule = grouper.kind.rule_for([grouper.defaults, *usual])
-        check_backend(self.backend, self.rule)
-        self._check_models_groups(groups)
-        return groups
+    def _join_ranks(self) -> None:
+        """Raises unless all ranks have the same options, and learns their limits and buckets."""
+        limits, match = self._settings.clip_grad_norm, self._buckets.match
+        options = {name: getattr(self._settings, name) for name in SCALARS} | self.defaults
+        options |= {"rule": self.rule.name, "lookahead": self._lookahead}
+        options["match"] = "a function" if callable(match) else match
+        options["clip_grad_norm"] = "a dict" if isinstance(limits, dict) else limits
+        ranks.check_equal(options, self.process_group)
+        if isinstance(limits, dict):
+            self.clip_grad_norm = ranks.united("clip_grad_norm", limits, self.process_group)
+        self._buckets.join_ranks(self.param_groups, self.rule_of, self.process_group)
 
     def _check_models_groups(self, groups: Groups) -> None:
         """Raises if adding them would."""
@@ -207,28 +209,8 @@ class MultiModelOptimizer(FusedOptimizer):
             self._check_new_group(filled := self._filled(group, self._grouper.defaults))
             check_shapes(rule := self.rule_of(filled), filled)
             check_backend(self.backend, rule)
-            if self.process_group is not None and rule.model_scalars != self.rule.model_scalars:
-                raise ValueError(
-                    f"{rule.name} and {self.rule.name} exchange gradients between ranks unalike: "
-                    "with a process_group, use Prodigy for all tensors or for none"
-                )
             if not all(param.is_leaf or param.retains_grad for param in group["params"]):
                 raise ValueError(f"{group['model_name']!r} has a parameter that is not a leaf")
-
-    def _introduction(
-        self, groups: Groups, weights: Mapping[str, float], globs: list[str]
-    ) -> ranks.Introduction:
-        defaults, match = self._grouper.defaults, self._buckets.match
-        options = {name: getattr(self._settings, name) for name in (*SCALARS, "clip_grad_norm")}
-        options |= defaults | {"rule": self.rule.name, "lookahead": self._lookahead}
-        options["match"] = "a function" if callable(match) else match
-        each = {"model_weights": {name: float(weight) for name, weight in weights.items()}}
-        if isinstance(limits := options["clip_grad_norm"], dict):
-            options["clip_grad_norm"], each["clip_grad_norm"] = "a dict", limits
-        offer: Any = {}
-        if self.process_group is not None:
-            offer = self._buckets.offer(groups, lambda g: self.rule_of(self._filled(g, defaults)))
-        return ranks.Introduction(options, each, globs, self._grouper.unmatched, offer)
 
     # Settings and groups.
 
@@ -274,6 +256,12 @@ class MultiModelOptimizer(FusedOptimizer):
         super()._check_group(group, ranges)
         check_number("lr_factor", group.get("lr_factor", 1), NOT_NEGATIVE)
         check_flag("share", group.get("share", True))
+        rule = self.rule_of(group)
+        if self.process_group is not None and rule.model_scalars != self.rule.model_scalars:
+            raise ValueError(
+                f"{rule.name} and {self.rule.name} exchange gradients between ranks unalike: "
+                "with a process_group, use Prodigy for all tensors or for none"
+            )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds tensors that belong to no model: they have no peers, and are clipped apart."""

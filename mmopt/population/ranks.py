@@ -1,38 +1,39 @@
-"""What the ranks of a spread population tell each other, and must agree on."""
+"""What the ranks of a spread population tell each other. With no group there is only one rank."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .buckets import Offer
-
 T = TypeVar("T")
 
 
-def gather(work: Callable[[], T], process_group: Any) -> list[T]:
-    """Each rank's result. If `work` raises on one rank it raises on all, so that none waits."""
+def gather(value: T, process_group: Any) -> list[T]:
     if process_group is None:
-        return [work()]
-    mine: T | Exception
+        return [value]
+    values = [value] * torch.distributed.get_world_size(process_group)
+    torch.distributed.all_gather_object(values, value, group=process_group)
+    return values
+
+
+@contextmanager
+def failing_together(process_group: Any) -> Iterator[None]:
+    """If the block raises on one rank it raises on all, so that none waits for the others."""
     try:
-        mine = work()
+        yield
     except Exception as error:
-        mine = error
-    results: list[Any] = [None] * torch.distributed.get_world_size(process_group)
-    torch.distributed.all_gather_object(results, mine, group=process_group)
-    if isinstance(mine, Exception):
-        raise mine
-    for rank, theirs in enumerate(results):
-        if isinstance(theirs, Exception):
-            raise ValueError(f"rank {rank} failed: {theirs}") from theirs
-    return results
+        gather(str(error), process_group)
+        raise
+    for rank, message in enumerate(gather(None, process_group)):
+        if message is not None:
+            raise ValueError(f"rank {rank} failed: {message}")
 
 
-def all_names(by_rank: list[list[str]]) -> list[str]:
+def all_names(own: list[str], process_group: Any) -> list[str]:
     owners: dict[str, int] = {}
-    for rank, names in enumerate(by_rank):
+    for rank, names in enumerate(gather(own, process_group)):
         for name in names:
             if owners.setdefault(name, rank) != rank:
                 raise ValueError(
@@ -41,42 +42,27 @@ def all_names(by_rank: list[list[str]]) -> list[str]:
     return list(owners)
 
 
-class Introduction(NamedTuple):
-    """What a rank tells the others when its optimizer is made."""
+def united(argument: str, own: Mapping[str, T], process_group: Any) -> dict[str, T]:
+    """The whole of an argument that maps names to numbers, of which a rank may give any part."""
+    known: dict[str, T] = {}
+    for values in gather(own, process_group):
+        for name, value in values.items():
+            if known.setdefault(name, value) != value:
+                raise ValueError(
+                    f"ranks disagree on {argument}[{name!r}]: {known[name]} and {value}"
+                )
+    return known
 
-    options: Mapping[str, Any]
-    by_model: Mapping[str, Mapping[str, float | None]]
-    """The arguments that map names to numbers. A rank may give any part of each."""
-    globs: list[str]
-    unmatched: set[str]
-    buckets: Offer
 
-
-def agree(ranks: list[Introduction]) -> dict[str, dict[str, Any]]:
-    """The union of their `by_model`. Raises if the ranks do not fit together."""
-    merged: dict[str, dict[str, Any]] = {}
+def check_equal(options: Mapping[str, Any], process_group: Any) -> None:
+    ranks = gather({key: _comparable(value) for key, value in options.items()}, process_group)
     for rank, theirs in enumerate(ranks):
-        for option in {**ranks[0].options, **theirs.options}:
-            first, other = (_comparable(each.options.get(option)) for each in (ranks[0], theirs))
-            if first != other:
+        for option in ranks[0] | theirs:
+            if (first := ranks[0].get(option)) != (other := theirs.get(option)):
                 raise ValueError(
                     f"ranks disagree on {option}: {first} on rank 0, {other} on rank {rank}. Pass "
                     "the same options everywhere; overrides can set one model's apart."
                 )
-        for argument, values in theirs.by_model.items():
-            known = merged.setdefault(argument, {})
-            for name, value in values.items():
-                if known.setdefault(name, value) != value:
-                    raise ValueError(
-                        f"ranks disagree on {argument}[{name!r}]: {known[name]} and {value}"
-                    )
-    matched = {glob for theirs in ranks for glob in theirs.globs if glob not in theirs.unmatched}
-    if idle := [glob for theirs in ranks for glob in theirs.globs if glob not in matched]:
-        raise ValueError(
-            f"overrides: {idle[0]!r} matches no 'model.parameter' name. Case matters, and a tensor "
-            "that several models hold takes only globs that fit them all, as '*.trunk.*' does"
-        )
-    return merged
 
 
 def _comparable(value: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..optim.options import COUNT, COUNT_OR_ZERO, FRACTION, Range, check_number
-from .settings import check_weights
+from .settings import checked_weights
 
 
 class MultiModelScheduler(LRScheduler):
@@ -44,7 +44,7 @@ class MultiModelScheduler(LRScheduler):
         if not hasattr(inner, "_schedulers"):
             raise TypeError(f"optimizer must be a MultiModelOptimizer, not {type(inner).__name__}")
         names = list(inner.model_weights)
-        check_weights("model_schedule_weights", model_schedule_weights or {}, names)
+        weights = checked_weights("model_schedule_weights", model_schedule_weights or {}, names)
         if inner.warmup_steps or inner.use_cosine_schedule:
             warnings.warn(
                 "the optimizer has a schedule of its own, which multiplies this one: "
@@ -53,7 +53,7 @@ class MultiModelScheduler(LRScheduler):
             )
         self.total_steps, self.warmup_steps = total_steps, warmup_steps
         self.min_lr_ratio = min_lr_ratio
-        self.model_schedule_weights = dict.fromkeys(names, 1.0) | dict(model_schedule_weights or {})
+        self.model_schedule_weights = dict.fromkeys(names, 1.0) | weights
         self.model_convergence_rates = dict.fromkeys(names, 1.0)
         for group in optimizer.param_groups:
             # A tensor rate is filled in place, and the models' rates differ.

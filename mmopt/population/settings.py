@@ -156,7 +156,7 @@ class Settings:
         if isinstance(limits := saved.get("clip_grad_norm"), dict):
             saved["clip_grad_norm"] = {k: v for k, v in limits.items() if k in live or k == COMMON}
         weights = saved.get("model_weights", {})
-        check_weights("model_weights", weights, weights)
+        weights = checked_weights("model_weights", weights, weights)
         saved["model_weights"] = {name: weights.get(name, live[name]) for name in live}
         values = {name: self.checked(name, v) for name, v in ({"paused": ()} | saved).items()}
         if weights.keys() == live.keys():  # Normalising them again could change their last bits.
@@ -171,16 +171,16 @@ def check_names(argument: str, values: Any, names: Collection[str]) -> None:
         raise ValueError(f"{argument} names {list(unknown)}, but the models are {list(names)}")
 
 
-def check_weights(argument: str, weights: Any, names: Collection[str]) -> None:
+def checked_weights(argument: str, weights: Any, names: Collection[str]) -> dict[str, float]:
     check_names(argument, weights, names)
     for name, weight in weights.items():
         check_number(f"{argument}[{name!r}]", weight, NOT_NEGATIVE)
+    return {name: float(weight) for name, weight in weights.items()}
 
 
 def _normalised(weights: Mapping[str, float], names: Collection[str]) -> dict[str, float]:
     """A model that is not named has the weight 1."""
-    check_weights("model_weights", weights, names)
-    raw = {name: float(weights.get(name, 1)) for name in names}
+    raw = dict.fromkeys(names, 1.0) | checked_weights("model_weights", weights, names)
     if not (total := math.fsum(raw.values())):
         raise ValueError("model_weights are all 0: give at least one model a weight")
     return {name: weight / total for name, weight in raw.items()}
