@@ -19,7 +19,8 @@ from .members import without_wrappers
 
 def _tensors(model: Any) -> dict[str, Tensor]:
     is_module = isinstance(model, nn.Module)
-    return dict([*model.named_parameters(), *model.named_buffers()] if is_module else model)
+    found = dict([*model.named_parameters(), *model.named_buffers()] if is_module else model)
+    return dict(zip(without_wrappers(found), found.values(), strict=True))
 
 
 def _form(tensor: Tensor | None) -> Any:
@@ -38,24 +39,19 @@ class ModelCopy:
 
     def __init__(
         self,
+        source: str,
+        target: str,
         models: Mapping[str, Any],
         groups: Groups,
         state: State,
         rule_of: Callable[[Group], Rule],
     ) -> None:
-        """`models` are the source and the target."""
         self._state, self._rule_of = state, rule_of
         self._writes: list[tuple[Tensor, Tensor]] = []
         self._entries: list[tuple[Tensor, dict[str, Any]]] = []
         self.moves_state = False
         """Whether some of the target's state has to be replaced by other tensors."""
-        source, target = models
-        theirs, mine = map(_tensors, models.values())
-        if theirs.keys() != mine.keys():
-            theirs, mine = (
-                dict(zip(without_wrappers(each), each.values(), strict=True))
-                for each in (theirs, mine)
-            )
+        theirs, mine = _tensors(models[source]), _tensors(models[target])
         group_of = {
             id(param): group
             for group in groups

@@ -77,7 +77,8 @@ class Grouper:
         rules = [self.kind.rule, *(kind_of(each).rule for each in named if each is not None)]
         known, models = option_names(rules), set(names)
         self._overrides = [_override(*pair, models, known) for pair in overrides.items()]
-        self._added: dict[str, Options] = {}
+        self.added: dict[str, Options] = {}
+        """By model: the options given to `add_model`. They matter only while it is a member."""
         self._has_matched = dict.fromkeys(overrides, False)
 
     def check_globs(self, process_group: Any) -> None:
@@ -91,27 +92,17 @@ class Grouper:
                     "'*.trunk.*' does"
                 )
 
-    def remember(self, model: str, options: Options) -> None:
-        self._added[model] = options
-
-    def forget(self, model: str) -> None:
-        self._added.pop(model, None)
-        self._by_model.pop(model, None)
-
-    def groups(
-        self, models: Mapping[str, Any], joining: Mapping[str, Options] = {}, only: Any = None
-    ) -> Groups:
+    def groups(self, models: Mapping[str, Any], only: Collection[int] | None = None) -> Groups:
         """One for each model and set of options. A tensor that several hold belongs to none.
 
-        `only`, if given, is the set of the tensors to take.
+        `only`, if given, has the ids of the tensors to take.
         """
         holders: dict[Tensor, list[Name]] = {}
         for model_name, model in models.items():
             for name, param in named_parameters(model_name, model):
-                if only is None or param in only:
+                if only is None or id(param) in only:
                     holders.setdefault(param, []).append((model_name, name))
         sorted_for_muon = cache(lambda name: _muon_options(models[name]))
-        added = {**self._added, **joining}
 
         groups: dict[Any, dict[str, Any]] = {}
         for param, names in holders.items():
@@ -119,9 +110,11 @@ class Grouper:
             owner = first_holder if len(names) == 1 else None
             applied = [override for override in self._overrides if override.applies_to(names)]
             self._has_matched.update((override.glob, True) for override in applied)
-            if owner in added:
-                applied.append(Override("*", None, added[owner]))
-            options = {"share": owner is not None, **self._by_model.get(owner or COMMON, {})}
+            options: dict[str, Any] = {"share": owner is not None}
+            if owner in self.added:
+                applied.append(Override("*", None, self.added[owner]))
+            else:
+                options |= self._by_model.get(owner or COMMON, {})
             for override in applied:
                 options.update(override.options)
             if self._is_muon_for_whole_model(options, applied):

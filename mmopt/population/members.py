@@ -31,15 +31,20 @@ class Members:
             raise ValueError("models is empty: give at least one")
         self.models = {name: rereadable(model) for name, model in models.items()}
 
-    def __getitem__(self, name: str) -> Any:
+    def check_name(self, name: str) -> None:
         if name not in self.models:
             raise ValueError(f"there is no model {name!r} here, only {list(self.models)}")
-        return self.models[name]
 
-    def add(self, name: str, model: Any) -> None:
-        if self.stack is not None and not (name in self.stack and self.stack[name] is model):
-            self.stack.add(name, model)
-        self.models[name] = model
+    def change_to(self, models: dict[str, Any]) -> None:
+        """The user may have changed the stack already."""
+        if self.stack is not None:
+            stacked = dict(self.stack.items())
+            for name, model in (self.models | models).items():
+                if name not in self.models and stacked.get(name) is not model:
+                    self.stack.add(name, model)
+                elif name not in models and stacked.get(name) is model:
+                    self.stack.remove(name)
+        self.models = models
 
     def order(self) -> list[str]:
         """Of the losses in a vector."""
@@ -48,11 +53,6 @@ class Members:
     def pause(self, names: frozenset[str]) -> None:
         if self.stack is not None:
             self.stack.set_paused(names.intersection(self.stack))
-
-    def remove(self, name: str, model: Any) -> None:
-        if self.stack is not None and name in self.stack and self.stack[name] is model:
-            self.stack.remove(name)
-        del self.models[name]
 
     def refuse_replaced(self) -> None:
         if self.stack is None or self.stack.items() == self.models.items():

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from .. import torch_private
 from ..engine import StepInputs, Structure
-from ..engine.choice import check_backend
 from ..engine.engine import is_intercepting
 from ..optim.base import FusedOptimizer
-from ..optim.options import NOT_NEGATIVE, check_flag, check_number, check_shapes
+from ..optim.options import NOT_NEGATIVE, check_flag, check_number
 from ..optim.single import RuleOptimizer
 from ..plan.tensors import Groups, parameters_of
 from ..rules.definition import Group
@@ -29,7 +28,7 @@ from .groups import (
     follow_weights,
     option_names,
 )
-from .members import Members, named_parameters, rereadable
+from .members import Members, rereadable
 from .merging import ExactWeights
 from .overflows import OverflowFilter
 from .regrouping import Regrouping
@@ -54,7 +53,12 @@ class _Setting(Generic[T]):
         return ReadOnly(value, advice) if isinstance(value, dict) else value  # type: ignore
 
     def __set__(self, optimizer: "MultiModelOptimizer", value: T) -> None:
-        optimizer._assign(self._name, value)
+        settings = optimizer._settings
+        settings.assign(self._name, value)
+        if self._name == "model_weights":
+            follow_weights(optimizer.param_groups, settings.model_weights)
+        if optimizer._is_built:
+            optimizer._buckets.warn(optimizer.param_groups, settings)
 
 
 class MultiModelOptimizer(FusedOptimizer):
@@ -203,28 +207,12 @@ class MultiModelOptimizer(FusedOptimizer):
             self.clip_grad_norm = ranks.united("clip_grad_norm", limits, self.process_group)
         self._buckets.join_ranks(self.param_groups, self.rule_of, self.process_group)
 
-    def _check_models_groups(self, groups: Groups) -> None:
-        """Raises if adding them would."""
-        for group in groups:
-            self._check_new_group(filled := self._filled(group, self._grouper.defaults))
-            check_shapes(rule := self.rule_of(filled), filled)
-            check_backend(self.backend, rule)
-            if not all(param.is_leaf or param.retains_grad for param in group["params"]):
-                raise ValueError(f"{group['model_name']!r} has a parameter that is not a leaf")
-
     # Settings and groups.
 
     @property
     def _is_built(self) -> bool:
         """False while the base class's constructor assigns the clip and adds the first groups."""
         return hasattr(self, "_updater")
-
-    def _assign(self, name: str, value: Any) -> None:
-        self._settings.assign(name, value)
-        if name == "model_weights":
-            follow_weights(self.param_groups, self._settings.model_weights)
-        if self._is_built:
-            self._buckets.warn(self.param_groups, self._settings)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -270,14 +258,10 @@ class MultiModelOptimizer(FusedOptimizer):
         if "lr_scale" in param_group:
             raise ValueError("a group's factor on the rate is lr_factor, not lr_scale: rename it")
         group: dict[str, Any] = param_group | {"model_name": None, "share": False}
-        self._append_group(group)
+        super().add_param_group(group)
         names = group.get("param_names", range(len(group["params"])))
         group["param_names"] = [f"group{len(self.param_groups) - 1}.{name}" for name in names]
-        return None
-
-    def _append_group(self, group: dict[str, Any]) -> None:
-        super().add_param_group(group)
-        self._finish_groups([group])
+        return self._finish_groups([group])
 
     def _finish_groups(self, groups: Groups) -> None:
         for group in groups:
@@ -420,11 +404,14 @@ class MultiModelOptimizer(FusedOptimizer):
     def copy_model(self, source: str, target: str) -> None:
         """Gives `target` the weights, buffers and optimizer state of `source`. Its options stay."""
         self._refuse_inside_ema_weights("copy_model()")
-        models = {name: self._members[name] for name in (source, target)}
+        for name in (source, target):
+            self._members.check_name(name)
         if "counter" in (group := self.param_groups[0]) and "mmopt_lookahead_k" not in group:
             raise RuntimeError("another library's Lookahead holds slow weights: use mmopt's")
         if source != target:
-            copy = ModelCopy(models, self.param_groups, self.state, self.rule_of)
+            copy = ModelCopy(
+                source, target, self._members.models, self.param_groups, self.state, self.rule_of
+            )
             if copy.moves_state:
                 self._refuse_while_captured("copy_model() between models with unlike state")
             copy.run(self._aliases)
@@ -439,16 +426,12 @@ class MultiModelOptimizer(FusedOptimizer):
         `schedulers` are those that use this optimizer. A `MultiModelScheduler` need not be listed.
         """
         schedules = self._check_members_may_change("remove_model()", schedulers)
-        leaving = self._members[name]
-        settings = self._settings.without_model(name)
-        models = {other: model for other, model in self.models.items() if other != name}
-        regrouping = Regrouping(self.param_groups, self._grouper, models, {})
-        self._check_models_groups(regrouping.new_groups)
-        self._members.remove(name, leaving)
-        self._grouper.forget(name)
+        self._members.check_name(name)
+        models = {other: model for other, model in self._members.models.items() if other != name}
+        self._change_members(models, [], self._settings.without_model(name), schedules)
+        self._grouper.added.pop(name, None)
         self._model_scalars.tensors.pop(name, None)
         del self._buckets.keys[name]
-        self._change_members(settings, regrouping, schedules)
 
     def add_model(self, name: str, model: Any, *, schedulers: Any = None, **options: Any) -> None:
         """Joins a model with fresh state and the mean weight, where the schedule now stands.
@@ -457,22 +440,18 @@ class MultiModelOptimizer(FusedOptimizer):
         `schedulers` are those that use this optimizer. A `MultiModelScheduler` need not be listed.
         """
         schedules = self._check_members_may_change("add_model()", schedulers)
-        named_parameters(name, model := rereadable(model))  # This raises if it is no model.
         if name in self._members.models:
             raise ValueError(
                 f"there is already a model {name!r}: choose another name, or remove it"
             )
-        settings = self._settings.with_model(name, options)
-        options.pop("clip_grad_norm", None)
+        keys = self._buckets.keys_of(name, model := rereadable(model))
+        limit = options.pop("clip_grad_norm", self.clip_grad_norm)
+        settings = self._settings.with_model(name, limit)
         known = option_names({self.rule, *map(self.rule_of, self.param_groups)})
-        own = checked_options("add_model", options, known)
-        keys, models = self._buckets.keys_of(name, model), self._members.models | {name: model}
-        regrouping = Regrouping(self.param_groups, self._grouper, models, {name: own})
-        self._check_models_groups(regrouping.new_groups)
-        self._members.add(name, model)
-        self._grouper.remember(name, own)
+        self._grouper.added[name] = checked_options("add_model", options, known)
+        joining = self._grouper.groups({name: model})
+        self._change_members(self._members.models | {name: model}, joining, settings, schedules)
         self._buckets.keys[name] = keys
-        self._change_members(settings, regrouping, schedules)
 
     def _refuse_while_captured(self, call: str) -> None:
         if self._engine.is_captured:
@@ -491,17 +470,29 @@ class MultiModelOptimizer(FusedOptimizer):
         return Schedules(self.param_groups, schedulers, self._schedulers)
 
     def _change_members(
-        self, settings: Mapping[str, Any], regrouping: Regrouping, schedules: Schedules
+        self, models: dict[str, Any], joining: Groups, settings: Options, schedules: Schedules
     ) -> None:
-        groups, names = self.param_groups, list(self._members.models)
+        regrouping = Regrouping(self.param_groups, self._grouper, models, joining)
+        self._fill_in(regrouping.new_groups)
+        self._members.change_to(models)  # This is the last call that may raise.
         self._settings.update(settings)
-        sources = regrouping.apply(self._append_group, schedules, self.defaults["lr"])
-        schedules.follow(groups, sources, names)
-        regrouping.drop_stale_state(self.state, self.rule_of)
-        self._losses.keep_models(names)
+        self._finish_groups(regrouping.new_groups)
+        regrouping.apply(self.state, self.rule_of)
+        schedules.follow(self.param_groups, list(models), self.defaults["lr"])
+        self._losses.keep_models(models)
         self._follow_pauses()
         self._engine.forget_plan()
         self._engine.counters.rename(self._model_names())
+
+    def _fill_in(self, groups: Groups) -> None:
+        """Checks and completes new groups as adding them does, and leaves them out for now."""
+        live = self.param_groups.copy()
+        try:
+            self.param_groups.clear()  # A new group may take a tensor from a live one.
+            for group in groups:
+                super().add_param_group(group)
+        finally:
+            self.param_groups[:] = live
 
     # Reports.
 

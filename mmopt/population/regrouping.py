@@ -10,10 +10,9 @@ from typing import Any
 from ..plan.tensors import Groups, State, parameters_of
 from ..rules.definition import Group, Rule
 from .groups import Grouper, Options
-from .schedules import Schedules, Source
 
 
-def _is_extra(group: Options, position: int) -> bool:
+def _is_extra(group: Group, position: int) -> bool:
     """Whether it came from `add_param_group`."""
     prefix = f"group{position}."
     return group["model_name"] is None and all(n.startswith(prefix) for n in group["param_names"])
@@ -26,68 +25,50 @@ class Regrouping:
     """
 
     def __init__(
-        self,
-        groups: Groups,
-        grouper: Grouper,
-        models: Mapping[str, Any],
-        joining: Mapping[str, Any],
+        self, groups: Groups, grouper: Grouper, models: Mapping[str, Any], joining: Groups
     ) -> None:
-        """`models` are the members to be, and `joining` has the options of any that is new."""
+        """`models` are the members to be, and `joining` the groups of any that is new."""
         self._groups = groups
-        self._before = [(group, group["params"]) for group in groups]
-        self._extras = [at for at, group in enumerate(groups) if _is_extra(group, at)]
-        position_of = {id(param): at for at, g in enumerate(groups) for param in g["params"]}
-        fresh = grouper.groups({name: models[name] for name in joining}, joining)
-        holders = {position_of.get(id(param)) for param in parameters_of(fresh)} - {None}
-        if not holders.isdisjoint(self._extras):
+        self._group_of = {id(param): group for group in groups for param in group["params"]}
+        self._arranged: dict[int, tuple[dict[str, Any], Options]] = {}
+        """By id, in their new order: the groups, each with the entries that change in it."""
+        self.new_groups: Groups = []
+
+        extras = [group for at, group in enumerate(groups) if _is_extra(group, at)]
+        extra, joined = (set(map(id, parameters_of(each))) for each in (extras, joining))
+        if joined & extra:
             raise ValueError("the model holds a tensor that add_param_group() has already added")
-
-        self._kept = [at for at, group in enumerate(groups) if group["model_name"] in models]
-        if holders or sum(group["model_name"] is None for group in groups) > len(self._extras):
+        has_common = sum(group["model_name"] is None for group in groups) > len(extras)
+        if has_common or joined & self._group_of.keys():
             # Tensors may change owner. Those that a model has gained since it joined stay out.
-            trained = [group for at, group in enumerate(groups) if at not in self._extras]
-            only = set(parameters_of(trained + fresh))
-            self._kept, fresh = [], grouper.groups(models, joining, only)
-        self._fresh: list[tuple[int | None, dict[str, Any]]] = []
-        """Each with the position of the live group that it continues, whose options stay."""
-        taken = {None}
+            fresh = grouper.groups(models, only=(self._group_of.keys() - extra) | joined)
+        else:
+            fresh = joining
+            self._arranged = {id(g): (g, {}) for g in groups if g["model_name"] in models}
         for group in fresh:
-            positions: Any = (position_of.get(id(param)) for param in group["params"])
-            owned = (at for at in positions if at not in taken)
-            at = next((at for at in owned if groups[at]["model_name"] == group["model_name"]), None)
-            self._fresh.append((at, group))
-            taken.add(at)
+            self._place(group)
+        for group in extras:
+            prefix = f"group{len(self._arranged)}"
+            names = [re.sub(r"^group\d+", prefix, name) for name in group["param_names"]]
+            self._arranged[id(group)] = group, {"param_names": names}
 
-    @property
-    def new_groups(self) -> Groups:
-        return [group for at, group in self._fresh if at is None]
+    def _place(self, group: dict[str, Any]) -> None:
+        """A live group that has the same owner and one of its tensors goes on, with its options."""
+        for live in filter(None, map(self._group_of.get, map(id, group["params"]))):
+            if live["model_name"] == group["model_name"] and id(live) not in self._arranged:
+                self._arranged[id(live)] = live, {k: group[k] for k in ("params", "param_names")}
+                return
+        self._arranged[id(group)] = group, {}
+        self.new_groups.append(group)
 
-    def apply(
-        self, append: Callable[[dict[str, Any]], None], schedules: Schedules, default_lr: Any
-    ) -> list[Source]:
-        """Edits the list in place, for wrappers that hold it. `append` adds a new group to it."""
-        before = [group for group, _ in self._before]
-        self._groups.clear()  # A new group may take a tensor from an old one.
-        arranged = [(before[at], Source(at)) for at in self._kept]
-        for at, group in self._fresh:
-            if at is None:
-                append(group)
-                arranged.append((group, schedules.join(group, default_lr)))
-            else:
-                before[at].update(params=group["params"], param_names=group["param_names"])
-                arranged.append((before[at], Source(at)))
-        for at in self._extras:
-            prefix, names = f"group{len(arranged)}", before[at]["param_names"]
-            before[at]["param_names"] = [re.sub(r"^group\d+", prefix, name) for name in names]
-            arranged.append((before[at], Source(at)))
-        self._groups[:] = [group for group, _ in arranged]
-        return [source for _, source in arranged]
-
-    def drop_stale_state(self, state: State, rule_of: Callable[[Group], Rule]) -> None:
+    def apply(self, state: State, rule_of: Callable[[Group], Rule]) -> None:
         """A tensor that has changed owner keeps its state, if its rule is the same."""
+        for group, entries in self._arranged.values():
+            group.update(entries)
+        # The list is edited in place, for wrappers that hold it.
+        self._groups[:] = [group for group, _ in self._arranged.values()]
         group_of = {id(param): group for group in self._groups for param in group["params"]}
-        for old, params in self._before:
-            for param in params:
-                new = group_of.get(id(param))
-                if new is not old and (new is None or rule_of(new) is not rule_of(old)):
-                    state.pop(param, None)
+        for param in list(state):
+            old, new = self._group_of.get(id(param)), group_of.get(id(param))
+            if old and new is not old and (new is None or rule_of(new) is not rule_of(old)):
+                del state[param]

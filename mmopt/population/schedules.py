@@ -59,7 +59,7 @@ class Schedules:
                 raise ValueError(f"{scheduler!r:.60} is not a scheduler of this optimizer")
             _refuse_unknown_lists(scheduler, len(groups))
 
-    def join(self, group: dict[str, Any], default_lr: Any) -> Source:
+    def _join(self, group: dict[str, Any], default_lr: Any) -> Source:
         """Puts a new group where the schedule stands, as if it had been there from the start."""
         own, starts = group["lr"], [float(other.get("initial_lr", 0)) for other in self._before]
         usable = [position for position, start in enumerate(starts) if start]
@@ -99,8 +99,10 @@ class Schedules:
         left = (leader_rate - floor) / (leader_start - floor) if leader_start != floor else 1.0
         return floor + (start - floor) * left
 
-    def follow(self, groups: Groups, sources: Sequence[Source], models: Sequence[str]) -> None:
-        """Rewrites each scheduler's lists for the present groups, which have these sources."""
+    def follow(self, groups: Groups, models: Sequence[str], default_lr: Any) -> None:
+        """Schedules the groups that are new, and rewrites each scheduler's lists for them all."""
+        kept = {id(group): Source(position) for position, group in enumerate(self._before)}
+        sources = [kept.get(id(group)) or self._join(group, default_lr) for group in groups]
         for name in (*_RATE_LISTS, *_OTHER_LISTS):
             for scheduler in self._having(name):
                 old, scales = getattr(scheduler, name), name in _RATE_LISTS

@@ -122,12 +122,11 @@ class Settings:
         values = {"local": local, "model_weights": weights, "clip_grad_norm": limits}
         return values | {"paused": self.paused - {name}}
 
-    def with_model(self, name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The values that change when a model joins, perhaps with a `clip_grad_norm` of its own."""
+    def with_model(self, name: str, limit: Any) -> dict[str, Any]:
+        """The values that change when a model joins. `limit` is its `clip_grad_norm`."""
         local, limits = [*self.local, name], self.clip_grad_norm
-        if "clip_grad_norm" in options and options["clip_grad_norm"] != limits:
-            each = {other: self._limit_of(other) for other in (*self.local, COMMON)}
-            each[name] = options["clip_grad_norm"]
+        if limit != limits:
+            each = {other: self._limit_of(other) for other in (*self.local, COMMON)} | {name: limit}
             limits = _checked_limits({k: v for k, v in each.items() if v is not None}, local)
         # The mean weight leaves every other model's default lr_factor as it is.
         weights = _normalised(self.model_weights | {name: 1 / len(self.local)}, local)
