@@ -384,6 +384,20 @@ def test_a_long_window_of_bfloat16_gradients_is_summed_exactly():
     assert param.item() == -320
 
 
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("lr", [0, 1])
+def test_a_window_takes_sparse_gradients_only_if_the_rule_does(backend, lr):
+    table = nn.Embedding.from_pretrained(torch.zeros(2, 1), freeze=False, sparse=True)
+    options = {"lr": lr, "backend": backend, "gradient_accumulation_steps": 2}
+    adam, sgd = (MultiModelOptimizer([table], rule=rule, **options) for rule in ("adam", "sgd"))
+    for _ in range(2):
+        table(torch.tensor([1])).backward()
+        with pytest.raises(RuntimeError, match=r"'0.weight' .* does not support sparse"):
+            adam.step()
+        sgd.step()
+    assert table.weight.tolist() == [[0], [-2 * lr]]
+
+
 def test_an_overflow_drops_one_batch_without_zero_grad():
     param = torch.zeros(1, requires_grad=True)
     optimizer = multi([[param]], rule="sgd", lr=1, gradient_accumulation_steps=2)

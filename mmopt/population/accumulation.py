@@ -1,7 +1,7 @@
 """Gradients summed over a window of steps, in the optimizer's state."""
 
-from collections.abc import Callable, Collection, Mapping
-from functools import partial, reduce
+from collections.abc import Collection, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,11 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private
 from ..optim.checkpoint import damaged
-from ..plan.problems import grad_problem
 from ..plan.state import EntryChecker
 from ..plan.structure import Grads, StepInputs
 from ..plan.tensors import is_sharded, local, placement
-from ..rules.definition import Group, Rule
+from ..rules.definition import Group
 
 KEYS = SUM, BATCHES = "grad_sum", "grad_count"
 
@@ -38,19 +37,19 @@ class Window:
         found = (self._state.get(param, {}) for param in self._inputs.params)
         return [entries[SUM] if entries.get(BATCHES) else None for entries in found]
 
-    def resets(self) -> list[Any]:
-        """The calls that start a new window."""
-        found = (self._state.get(param, {}) for param in self._active.values())
-        return [partial(entries.__setitem__, BATCHES, 0) for entries in found if BATCHES in entries]
+    def reset(self) -> None:
+        """Starts a new window."""
+        for param in self._active.values():
+            if BATCHES in (entries := self._state.get(param, {})):
+                entries[BATCHES] = 0
 
     def overflowing_models(self) -> list[str]:
         """Those that have a gradient that is not finite, provided that some other has none."""
         finite: dict[str, bool] = {}
         for position, param in self._active.items():
-            if (name := self._inputs.options[position]["model_name"]) and param.grad is not None:
-                finite[name] = finite.get(name, True) and bool(
-                    param.grad.to_dense().isfinite().all()
-                )
+            name = self._inputs.options[position]["model_name"]
+            if name and param.grad is not None and finite.get(name, True):
+                finite[name] = bool(param.grad.to_dense().isfinite().all())
         return [name for name in finite if not finite[name]] if any(finite.values()) else []
 
     def drop_gradients(self) -> None:
@@ -58,10 +57,10 @@ class Window:
             param.grad = None
 
     @torch.no_grad()
-    def take_gradients(self, rule_of: Callable[[Group], Rule], unscale: float) -> None:
-        """Adds each `.grad` to its sum and sets it to None, once all have been checked."""
+    def take_gradients(self, unscale: float) -> None:
+        """Adds each `.grad` to its sum and sets it to None. The engine has checked them."""
         taken = [
-            (param, *self._sum_and_gradient(position, param, rule_of))
+            (param, *self._sum_and_gradient(position, param))
             for position, param in self._active.items()
             if param.grad is not None
         ]
@@ -75,23 +74,17 @@ class Window:
             entries[SUM], entries[BATCHES] = total, entries.get(BATCHES, 0) + 1
         self.drop_gradients()
 
-    def _sum_and_gradient(
-        self, position: int, param: Any, rule_of: Callable[[Group], Rule]
-    ) -> tuple[Tensor, Tensor]:
-        grad, label = param.grad, self._inputs.label
-        if grad.is_sparse or grad.shape != param.shape:
-            if problem := grad_problem(rule_of(self._inputs.options[position]), param, grad):
-                raise RuntimeError(f"the gradient of {label(position)} {problem}")
-            grad = grad.to_dense()
+    def _sum_and_gradient(self, position: int, param: Any) -> tuple[Tensor, Tensor]:
+        grad = param.grad.to_dense() if param.grad.is_sparse else param.grad
         if placement(grad) != placement(param):
             grad = grad.redistribute(param.device_mesh, param.placements)
         total, dtype = self._state.get(param, {}).get(SUM), _wide(param.dtype, grad.dtype)
-        if total is None or (total.shape, total.dtype, total.device) != (
-            (grad.shape, dtype, grad.device)
-        ):
+        wanted = grad.shape, dtype, grad.device
+        if total is None or (total.shape, total.dtype, total.device) != wanted:
+            checker = EntryChecker(param, self._inputs.label(position), loading=False)
             with torch.inference_mode(False):  # Otherwise it could not be added to outside that.
                 total = torch.zeros_like(param, dtype=dtype) if total is None else total
-                total = EntryChecker(param, label(position), False).tensor(SUM, total, dtype)
+                total = checker.tensor(SUM, total, dtype)
         return total, grad
 
 

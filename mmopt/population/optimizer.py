@@ -306,10 +306,10 @@ class MultiModelOptimizer(FusedOptimizer):
             slow_every = self._lookahead[0] if self._lookahead else 0
             config, inputs = updater.next_config(grad_scale, found_inf, slow_every), self._inputs()
             if not self.state and self._only_makes_state():
-                updater.make_state(inputs, config, self.rule_of)
+                updater.make_state(inputs, config)
             elif updater.accumulates:
                 self._refuse_no_sync(self._members.models, inputs.params, self.process_group)
-                updater.accumulate(inputs, config, self.rule_of)
+                updater.accumulate(inputs, config)
             elif stack is None:
                 updater.update(inputs, config)
             else:

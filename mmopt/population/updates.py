@@ -1,6 +1,5 @@
 """A population's calls on the engine, and its count of them."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,6 @@ from ..engine.signals import deferred_signals
 from ..optim.options import COUNT_OR_ZERO, check_number
 from ..plan.layout import ModelRow
 from ..plan.workspace import is_capturing
-from ..rules.definition import Group, Rule
 from ..rules.evaluate import evaluate
 from ..rules.language import Node
 from ..rules.policy import LEAST_SCALE, MOST_OVERFLOWS, schedule
@@ -84,7 +82,7 @@ class Updater:
             window = self._settings.gradient_accumulation_steps
             self._engine.counters.common_settings = window, *weights
 
-    def update(self, inputs: StepInputs, config: StepConfig, resets: Any = ()) -> None:
+    def update(self, inputs: StepInputs, config: StepConfig, commit: Any = ()) -> None:
         if self.state_is_placeholder:  # The run starts as it would have without the checkpoint.
             for entries in inputs.state.values():
                 for key in entries.keys() - accumulation.KEYS:
@@ -96,11 +94,9 @@ class Updater:
             "has_clipped": self.has_clipped or self._settings.clip_grad_norm is not None,
             "current_accumulation_step": 0,
         }
-        self._engine.step(inputs, config, [partial(vars(self).update, changes), *resets])
+        self._engine.step(inputs, config, [partial(vars(self).update, changes), *commit])
 
-    def accumulate(
-        self, inputs: StepInputs, config: StepConfig, rule_of: Callable[[Group], Rule]
-    ) -> None:
+    def accumulate(self, inputs: StepInputs, config: StepConfig) -> None:
         """Takes the gradients, and updates if the window is full. A GradScaler is waited for."""
         scale, overflowed = float(config.grad_scale), bool(config.found_inf)
         config = config._replace(grad_scale=1.0, found_inf=0.0)  # The sums are unscaled.
@@ -114,28 +110,25 @@ class Updater:
             if overflowed:
                 window.drop_gradients()
             else:
-                window.take_gradients(rule_of, 1 / scale)
+                window.take_gradients(1 / scale)
             if self.current_accumulation_step + 1 < self._settings.gradient_accumulation_steps:
                 self.current_accumulation_step += 1
             else:
                 self._engine.expects_gradients &= not overflowed  # The window may well be empty.
-                self.update(inputs._replace(grads=window.sums()), config, window.resets())
+                self.update(inputs._replace(grads=window.sums()), config, [window.reset])
         if culprits and (self._overflows >= MOST_OVERFLOWS or scale <= LEAST_SCALE):
             self._overflows = 0
             raise overflow_error(culprits)
 
-    def make_state(
-        self, inputs: StepInputs, config: StepConfig, rule_of: Callable[[Group], Rule]
-    ) -> None:
+    def make_state(self, inputs: StepInputs, config: StepConfig) -> None:
         """Creates every entry, for a distributed checkpoint to load into. It counts as no step."""
         self._engine.prepare(inputs, config._replace(update=1))
         for param in inputs.params:
             if param.grad is not None:  # It wants an entry even where the rule keeps nothing.
                 inputs.state.setdefault(param, {})
         if self.accumulates:
-            (window := Window(inputs, ())).take_gradients(rule_of, 1.0)
-            for reset in window.resets():
-                reset()
+            (window := Window(inputs, ())).take_gradients(1.0)
+            window.reset()
         self.state_is_placeholder = True
 
     def share(self, inputs: StepInputs) -> None:
