@@ -14,7 +14,7 @@ from ..plan.storage import SLOW
 from ..plan.tensors import Groups, State, is_sharded, placement
 from ..rules.definition import Group, Rule
 from .accumulation import BATCHES, SUM
-from .members import without_wrappers
+from .members import check_same_architecture, without_wrappers
 
 
 def _tensors(model: Any) -> dict[str, Tensor]:
@@ -23,8 +23,8 @@ def _tensors(model: Any) -> dict[str, Tensor]:
     return dict(zip(without_wrappers(found), found.values(), strict=True))
 
 
-def _form(tensor: Tensor | None) -> Any:
-    return "absent" if tensor is None else (tuple(tensor.shape), *(placement(tensor) or ()))
+def _forms(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: (tuple(t.shape), *(placement(t) or ())) for name, t in tensors.items()}
 
 
 def _layouts(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,18 +52,14 @@ class ModelCopy:
         self.moves_state = False
         """Whether some of the target's state has to be replaced by other tensors."""
         theirs, mine = _tensors(models[source]), _tensors(models[target])
+        check_same_architecture({source: _forms(theirs), target: _forms(mine)}, "copied")
         group_of = {
             id(param): group
             for group in groups
             if group["model_name"] in (source, target, None)
             for param in group["params"]
         }
-        for name in theirs | mine:
-            if (a := _form(theirs.get(name))) != (b := _form(mine.get(name))):
-                raise ValueError(
-                    f"only a model of the same architecture can be copied: {name!r} is {a} in "
-                    f"{source!r}, and {b} in {target!r}"
-                )
+        for name in theirs:
             if (original := theirs[name]) is (tensor := mine[name]):
                 continue
             self._writes.append((tensor, original))

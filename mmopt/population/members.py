@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 Named: TypeAlias = list[tuple[str, Tensor]]
 
-SELF_REMOVING = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-"""The parts that wrappers add to parameter names, and take out of a `state_dict` again."""
-WRAPPERS = frozenset(("module", "_orig_mod", *SELF_REMOVING))
+WRAPPERS = frozenset(("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
+"""The parts that wrappers add to parameter names."""
 
 
 class Members:
@@ -62,6 +61,18 @@ class Members:
                 raise RuntimeError(
                     f"the stack's member {name!r} was replaced, so it would never train: call the "
                     f"optimizer's remove_model({name!r}), then add_model({name!r}, the new one)"
+                )
+
+
+def check_same_architecture(forms: Mapping[str, Mapping[str, Any]], verb: str) -> None:
+    """`forms` describes each tensor of each model."""
+    (first, expected), *rest = forms.items()
+    for name, found in rest:
+        for key in {**expected, **found}:
+            if (a := expected.get(key, "absent")) != (b := found.get(key, "absent")):
+                raise ValueError(
+                    f"only models of the same architecture can be {verb}: {key!r} is {a} in "
+                    f"{first!r}, and {b} in {name!r}"
                 )
 
 

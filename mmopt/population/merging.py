@@ -15,18 +15,8 @@ from ..plan.layout import POOL_LIMIT
 from ..plan.state import join_master
 from ..plan.storage import MASTER_KEYS
 from ..plan.structure import Peers
-from ..plan.tensors import (
-    Groups,
-    State,
-    converted,
-    local,
-    parameters_of,
-    placement,
-    real,
-    sharding,
-    widest_dtype,
-)
-from .members import SELF_REMOVING, listed
+from ..plan.tensors import converted, local, parameters_of, placement, real, sharding, widest_dtype
+from .members import WRAPPERS, check_same_architecture, listed
 from .ranks import failing_together, gather
 
 _PIECE = 1 << 20
@@ -36,6 +26,7 @@ _FEWEST_ELEMENTS = 64
 """The correlation of fewer is mostly chance."""
 _RELATED = 0.5
 """Models fine-tuned from one checkpoint correlate above 0.9, and unrelated ones near 0."""
+_PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
@@ -54,9 +45,11 @@ class _Row(NamedTuple):
 class ExactWeights:
     """Reads each weight from its master, where it has one. All ranks make the same calls."""
 
-    def __init__(self, groups: Groups, state: State, process_group: Any) -> None:
+    def __init__(self, optimizer: Any) -> None:
+        groups = optimizer.param_groups
         self._owners = [group["model_name"] for group in groups for _ in group["params"]]
-        self._params, self._state, self._process_group = parameters_of(groups), state, process_group
+        self._params, self._state = parameters_of(groups), optimizer.state
+        self._process_group = optimizer.process_group
         self._device = self._params[0].device
 
     def _read(self, tensor: Tensor, piece: slice) -> Tensor:
@@ -137,10 +130,11 @@ class ExactWeights:
             k: v.cpu() if isinstance(v, Tensor) else v for k, v in first.items() if not _is_float(v)
         }
         ranks = gather((forms, others), self._process_group)
-        keys = _common_keys({name: form for theirs, _ in ranks for name, form in theirs.items()})
+        forms = {name: form for theirs, _ in ranks for name, form in theirs.items()}
+        check_same_architecture(forms, "averaged")
 
         merged, rows = {}, []
-        for key in keys:
+        for key in next(iter(forms.values())):  # All ranks take the first model's order.
             if not _is_float(like := first[key]):
                 value = ranks[0][1][key]
                 merged[key] = value.to(like.device, copy=True) if torch.is_tensor(value) else value
@@ -216,41 +210,21 @@ def _form(value: Any) -> str:
     return f"{kind} of shape {tuple(value.shape)}{sharded}"
 
 
-def _common_keys(forms: Mapping[str, Mapping[str, str]]) -> list[str]:
-    (first, expected), *rest = forms.items()
-    for name, found in rest:
-        for key in {**expected, **found}:
-            if (a := expected.get(key, "absent")) != (b := found.get(key, "absent")):
-                raise ValueError(
-                    f"only models of one architecture can be averaged: {key!r} is {a} in "
-                    f"{first!r}, and {b} in {name!r}"
-                )
-    return list(expected)
-
-
 def _unwrapped_state_dict(model: Any) -> dict[str, Any]:
     """With the keys that it would have without DDP, DataParallel and `torch.compile`."""
-    if isinstance(model, nn.Module):
-        found = model.state_dict(keep_vars=True)
-        # Inner wrappers go first, while the path to them is still whole.
-        for path, module in reversed(list(model.named_modules(remove_duplicate=False))):
-            is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-            if is_parallel or "_orig_mod" in dict(module.named_children()):
-                found = _lifted(found, path, "module" if is_parallel else "_orig_mod")
-        return found
+    is_module = isinstance(model, nn.Module)
+    entries = model.state_dict(keep_vars=True) if is_module else dict(model)
+    found = {_unwrapped_key(key, model): value for key, value in entries.items()}
     # Names alone cannot tell a wrapper from a submodule called "module", unless it holds them all.
-    found = {
-        ".".join(part for part in key.split(".") if part not in ("_orig_mod", *SELF_REMOVING)): v
-        for key, v in dict(model).items()
-    }
-    return _lifted(found, "", "module") if all(k.startswith("module.") for k in found) else found
+    if not is_module and all(key.startswith("module.") for key in found):
+        return {key.removeprefix("module."): value for key, value in found.items()}
+    return found
 
 
-def _lifted(entries: dict[str, Any], path: str, child: str) -> dict[str, Any]:
-    """With what `child` holds moved up into the module at `path`."""
-    outer = "".join(f"{part}." for part in path.split(".") if part not in ("", *SELF_REMOVING))
-    inner = f"{outer}{child}."
-    return {
-        outer + key.removeprefix(inner) if key.startswith(inner) else key: value
-        for key, value in entries.items()
-    }
+def _unwrapped_key(key: str, owner: Any) -> str:
+    kept = []
+    for part in key.split("."):
+        if part not in WRAPPERS or (part == "module" and not isinstance(owner, _PARALLEL)):
+            kept.append(part)
+        owner = getattr(owner, part, None)
+    return ".".join(kept)

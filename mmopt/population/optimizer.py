@@ -539,8 +539,7 @@ class MultiModelOptimizer(FusedOptimizer):
                 `swa_utils.update_bn`. Models that differ in those need it, since their mean does
                 not suit the mean of the weights. False takes that mean all the same.
         """
-        weights = ExactWeights(self.param_groups, self.state, self.process_group)
-        return weights.averaged(self._members.models, self.model_weights, update_bn)
+        return ExactWeights(self).averaged(self._members.models, self.model_weights, update_bn)
 
     def summary(self) -> str:
         """A table of what is coupled to what. All ranks must call this."""

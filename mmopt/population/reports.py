@@ -119,10 +119,6 @@ def _rates(optimizer: Any) -> dict[str, float]:
     return rates
 
 
-def _exact_weights(optimizer: Any) -> ExactWeights:
-    return ExactWeights(optimizer.param_groups, optimizer.state, optimizer.process_group)
-
-
 def metrics(optimizer: Any, buckets: Sequence[Peers], losses: Losses) -> dict[str, float]:
     by_model, norms = optimizer.model_param_groups, optimizer.grad_norms
     if optimizer.clip_grad_norm is None:  # Then no step has measured them.
@@ -131,7 +127,7 @@ def metrics(optimizer: Any, buckets: Sequence[Peers], losses: Losses) -> dict[st
             for name, groups in by_model.items()
             if (grads := [p.grad.to_dense() for p in parameters_of(groups) if p.grad is not None])
         }
-    distances = _exact_weights(optimizer).distances(buckets, optimizer.model_weights)
+    distances = ExactWeights(optimizer).distances(buckets, optimizer.model_weights)
     columns: dict[str, Mapping[str, Any]] = {
         "loss": losses.means(),
         "lr": _rates(optimizer),
@@ -161,7 +157,7 @@ def summary(optimizer: Any, buckets: Sequence[Peers], plan: Plan | None) -> str:
     for position, (name, size) in enumerate(owned):
         sizes[name] += size
         coupled[name] += size * (position in in_buckets)
-    correlations = _exact_weights(optimizer).correlations(buckets)
+    correlations = ExactWeights(optimizer).correlations(buckets)
     weights, rates = optimizer.model_weights, _rates(optimizer)
     rows = [["model", "parameters", "in buckets", "correlation", "weight", "rate", "backend"]]
     rows += [
