@@ -90,7 +90,7 @@ def pair_by_name(
 
 
 def checked_settings(saved: Sequence[Group], settings: Settings) -> dict[str, Any]:
-    """Raises if anything that the population has added is damaged."""
+    """The saved settings. Raises if anything that the population has added is damaged."""
     for group in saved:
         needed = (*_PROGRESS, *RATIOS, *GROUP_OPTIONS, _SETTINGS)
         if lost := [key for key in needed if key not in group]:
@@ -103,13 +103,13 @@ def checked_settings(saved: Sequence[Group], settings: Settings) -> dict[str, An
         losses = group.get(_LOSSES, [])
         if not isinstance(losses, list) or not all(isinstance(loss, float) for loss in losses):
             raise damaged(f"its {_LOSSES} are not a list of numbers")
-    return settings.parsed(pair for group in saved for pair in group[_SETTINGS])
+    ratios = {key: float(saved[0][key]) for key in RATIOS}
+    return settings.parsed(pair for group in saved for pair in group[_SETTINGS]) | ratios
 
 
 def restore(groups: Groups, settings: Settings, updater: Updater) -> dict[str, list[float]]:
     """Moves what was loaded into the groups to where it is used, and returns the losses."""
-    settings.update(settings.parsed(pair for group in groups for pair in group[_SETTINGS]))
-    settings.update({key: float(groups[0][key]) for key in RATIOS})
+    settings.update(checked_settings(groups, settings))
     for key in _PROGRESS:
         setattr(updater, key, groups[0][key])
     losses: dict[str, list[float]] = {}

@@ -140,14 +140,9 @@ class MultiModelOptimizer(FusedOptimizer):
         **rule_options: Any,
     ) -> None:
         self.process_group = process_group
-        usual = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-        }
-        rule_options |= {key: value for key, value in usual.items() if value is not ...}
+        keys = ("lr", "betas", "eps", "weight_decay", "amsgrad")
+        usual = zip(keys, (lr, betas, eps, weight_decay, amsgrad), strict=True)
+        rule_options |= {key: value for key, value in usual if value is not ...}
         with ranks.failing_together(process_group):
             self._members = members = Members(models)
         names = ranks.all_names(list(members.models), process_group)
@@ -174,11 +169,8 @@ class MultiModelOptimizer(FusedOptimizer):
             weights = checked_weights("model_weights", model_weights or {}, names)
             self._buckets = Buckets(match, members.models)
             self._grouper = grouper = Grouper(rule, rule_options, overrides or {}, names)
-            self._kind, self._given, self._lookahead = (
-                grouper.kind,
-                grouper.given,
-                grouper.lookahead,
-            )
+            self._kind, self._given = grouper.kind, grouper.given
+            self._lookahead = grouper.lookahead
             groups = grouper.groups(members.models)
             unnamed = (grouper.defaults | group for group in groups if group.get("rule") is None)
             self.rule = grouper.kind.rule_for([grouper.defaults, *unnamed])
@@ -261,7 +253,8 @@ class MultiModelOptimizer(FusedOptimizer):
         super().add_param_group(group)
         names = group.get("param_names", range(len(group["params"])))
         group["param_names"] = [f"group{len(self.param_groups) - 1}.{name}" for name in names]
-        return self._finish_groups([group])
+        self._finish_groups([group])
+        return None
 
     def _finish_groups(self, groups: Groups) -> None:
         for group in groups:

@@ -54,7 +54,7 @@ class Settings:
         self.local = list(local)
         self.model_weights = dict.fromkeys(names, 1 / len(names))
         self._reassigned: set[str] = set()
-        self.update({name: self.checked(name, value) for name, value in values.items()})
+        vars(self).update({name: self.checked(name, value) for name, value in values.items()})
 
     def checked(self, name: str, value: Any) -> Any:
         if name == "model_weights":
@@ -78,11 +78,10 @@ class Settings:
         """Takes values that have been checked."""
         vars(self).update(values)
         vars(self).pop("config", None)
+        self._reassigned |= values.keys() & SCALARS
 
     def assign(self, name: str, value: Any) -> None:
         self.update({name: self.checked(name, value)})
-        if name in SCALARS and name not in RATIOS:
-            self._reassigned.add(name)
 
     @cached_property
     def config(self) -> StepConfig:
@@ -136,8 +135,9 @@ class Settings:
         """Pairs, because torch.distributed.checkpoint loads only the keys that a live dict has.
 
         A scalar that was never reassigned is left to the constructor of the optimizer that loads.
+        The ratios have keys of their own in the groups.
         """
-        names = [*sorted(self._reassigned), "model_weights", "clip_grad_norm"]
+        names = [*sorted(self._reassigned - {*RATIOS}), "model_weights", "clip_grad_norm"]
         values = {name: getattr(self, name) for name in names}
         if self.paused:
             values["paused"] = dict.fromkeys(sorted(self.paused), True)
@@ -160,7 +160,7 @@ class Settings:
         values = {name: self.checked(name, v) for name, v in ({"paused": ()} | saved).items()}
         if weights.keys() == live.keys():  # Normalising them again could change their last bits.
             values["model_weights"] = saved["model_weights"]
-        return values | {"_reassigned": self._reassigned | (saved.keys() & {*SCALARS} - {*RATIOS})}
+        return values
 
 
 def check_names(argument: str, values: Any, names: Collection[str]) -> None:
