@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -219,7 +219,7 @@ class Engine:
         _refuse_capture()
         is_named = self.backend not in ("auto", "torch")
         types = {local(param).device.type for param in inputs.params} if is_named else set()
-        backend_for = cache(partial(assign, self.backend, types))
+        backend_for = partial(assign, self.backend, types)
         trained = self.plan.trained if self.plan else ()
         return Plan(
             inputs, Placing(backend_for, native.guard_type(), trained, unfused, self.buffers)
