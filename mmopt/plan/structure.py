@@ -5,7 +5,9 @@ An index into these lists is a *position*.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from itertools import repeat
+from operator import iadd, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from ..rules.definition import Group, Rule
 from ..rules.trace import Option
 from .problems import label_of
-from .tensors import Groups, State
+from .tensors import Groups, State, parameters_of
 
 ONE = Option(None, missing=1.0)
 
@@ -75,11 +77,8 @@ class StepInputs(NamedTuple):
         groups: Groups, state: State, structure: Callable[[], Structure], grads: Grads | None = None
     ) -> "StepInputs":
         """Flattens an optimizer's parameter groups."""
-        params: list[Tensor] = []
-        options: list[Group] = []
-        for group in groups:
-            params += group["params"]
-            options += [group] * len(group["params"])
+        params, sizes = parameters_of(groups), map(len, map(itemgetter("params"), groups))
+        options: list[Group] = reduce(iadd, map(repeat, groups, sizes), [])
         return StepInputs(params, options, state, structure, partial(label_of, groups), grads)
 
     def unstacked(self) -> "StepInputs":
