@@ -111,7 +111,7 @@ def _signature(params: list[Tensor], values: list[Any], grads: Grads) -> list[An
             list(map(Tensor.data_ptr, kept)),
             [param.requires_grad for param in params],
             # Gradients are new at each step, so it only matters that they have enough memory.
-            [grad is not None and grad.data_ptr() != 0 and grad.device for grad in grads],
+            [None if grad is None else grad.data_ptr() != 0 and grad.device for grad in grads],
             list(map(Tensor.storage_offset, given)),
             list(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, given))),
         ]

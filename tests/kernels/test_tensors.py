@@ -311,6 +311,15 @@ def test_versions_follow_a_rate_that_was_zero_for_a_while(target):
         graph.backward()
 
 
+def test_empty_tensors_that_take_turns_keep_their_own_counts(target):
+    optimizer = adamw(params := make_params([(0,), (0,), (3,)], target.device), target)
+    for step in range(10):
+        give_grads(params)
+        params[step < 2 or step >= 7].grad = None
+        optimizer.step()
+    assert [optimizer.state[param]["step"] for param in params] == [5, 5, 10]
+
+
 def test_offsets_beyond_32_bits(target, monkeypatch):
     """Runs only the last chunk of an enormous tensor, whose other pages are never touched."""
     if target.backend == "torch" or target.device != "cpu":
