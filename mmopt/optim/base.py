@@ -330,10 +330,13 @@ class FusedOptimizer(Checkpointed):
     def _clip_entry(self) -> dict[str, Any]:
         return {} if self._is_population else {CLIP_KEY: self.clip_grad_norm}
 
-    def _packed(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         self._refuse_inside_ema_weights(
             "state_dict()", ", and save the average with ema_state_dict(model)"
         )
+        return super().state_dict()
+
+    def _packed(self) -> dict[str, Any]:
         keys: dict[int, int] = {}
         for position, param in enumerate(parameters_of(self.param_groups)):
             keys.setdefault(id(param), position)
@@ -361,6 +364,10 @@ class FusedOptimizer(Checkpointed):
 
     # Loading
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._refuse_inside_ema_weights("load_state_dict()")
+        super().load_state_dict(state_dict)
+
     def _migrated(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint of format 1 as format 2 would hold it. The one given must not be changed."""
         return state_dict
@@ -378,7 +385,6 @@ class FusedOptimizer(Checkpointed):
         """Called once the groups and the state have been replaced."""
 
     def _load(self, saved: dict[str, Any]) -> None:
-        self._refuse_inside_ema_weights("load_state_dict()")
         checkpoint.check_layout(saved)
         if any(group.get(FORMAT_KEY) == 1 for group in saved["param_groups"]):
             saved = self._migrated(saved)

@@ -247,6 +247,17 @@ def test_a_scalers_step_that_the_block_refuses_leaves_no_scale_behind():
     assert param.item() == -1
 
 
+def test_no_checkpoint_hook_sees_the_average():
+    train(optimizer := mmopt.AdamW(make_params(SHAPES), ema_decay=DECAY), 2)
+    saved, calls = optimizer.state_dict(), []
+    optimizer.register_state_dict_pre_hook(calls.append)
+    optimizer.register_load_state_dict_pre_hook(lambda *arguments: calls.append(arguments))
+    for call in (optimizer.state_dict, lambda: optimizer.load_state_dict(saved)):
+        with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
+            call()
+    assert not calls
+
+
 def test_a_copy_made_inside_the_block_can_step():
     train(optimizer := mmopt.AdamW(make_params(SHAPES), ema_decay=DECAY), 2)
     with optimizer.ema_weights():
