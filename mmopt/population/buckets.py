@@ -16,7 +16,7 @@ from ..rules.muon import muon
 from ..rules.trace import trace
 from .groups import Name
 from .members import WRAPPERS, listed, named_parameters, shortened
-from .ranks import gather
+from .ranks import failing_together, gather
 from .settings import Settings
 
 Matcher: TypeAlias = Callable[[str, str, Tensor], Hashable | None]
@@ -87,11 +87,12 @@ class Buckets:
         """Finds the buckets that span ranks, and the form in which each is sent."""
         rules = [rule_of(group) for group in groups for _ in group["params"]]
         own = []
-        for key, position, name, param in self._members(groups):
-            rule, values = rules[position], real(param)
-            whole = bool(rule.whole or rule is muon or trace(rule).sums)
-            shape, dtype = tuple(values.shape), working_dtype(param.dtype)
-            own.append((key, name, Remote(shape, dtype, memory_order(values), whole)))
+        with failing_together(process_group):
+            for key, position, name, param in self._members(groups):
+                rule, values = rules[position], real(param)
+                whole = bool(rule.whole or rule is muon or trace(rule).sums)
+                shape, dtype = tuple(values.shape), working_dtype(param.dtype)
+                own.append((key, name, Remote(shape, dtype, memory_order(values), whole)))
         buckets = defaultdict(list)
         for rank, theirs in enumerate(gather(own, process_group)):
             for key, name, remote in theirs:

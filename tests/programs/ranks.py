@@ -740,9 +740,10 @@ def disagreements_raise_everywhere():
         "both name a model 'm0'": {"models": {"m0" if odd else f"m{RANK}": net()}},
         "lr must be": {"lr": -1.0 if odd else 1.0},
         "disagree on model_weights": {"model_weights": {"m0": 1 + odd}},
+        "uninitialized": {"models": {f"m{RANK}": nn.LazyLinear(2) if odd else net()}},
         "division by zero": {"match": lambda *_: 1 / (not odd)},
     }.items():
-        with pytest.raises((ValueError, ZeroDivisionError), match=message):
+        with pytest.raises((ValueError, RuntimeError, ZeroDivisionError), match=message):
             mmopt.MultiModelOptimizer(
                 **{"models": {f"m{RANK}": net()}, **options}, process_group=dist.group.WORLD
             )
