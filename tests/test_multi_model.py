@@ -420,3 +420,12 @@ def test_a_distributed_checkpoint_before_the_first_step_changes_nothing(options)
         for optimizer in optimizers:
             optimizer.step()
     assert_same(*map(snapshot, optimizers))
+
+
+def test_averaged_keys_leave_out_wrappers_inside_wrappers():
+    def model():
+        wrapped = checkpoint_wrapper(nn.DataParallel(nn.Linear(2, 2, bias=False)))
+        return nn.ModuleDict({"a": wrapped, "module": nn.Linear(2, 2, bias=False)})
+
+    averaged = mmopt.MultiModelOptimizer([model(), model()]).averaged_state_dict()
+    assert list(averaged) == ["a.weight", "module.weight"]

@@ -214,17 +214,19 @@ def _unwrapped_state_dict(model: Any) -> dict[str, Any]:
     """With the keys that it would have without DDP, DataParallel and `torch.compile`."""
     is_module = isinstance(model, nn.Module)
     entries = model.state_dict(keep_vars=True) if is_module else dict(model)
-    found = {_unwrapped_key(key, model): value for key, value in entries.items()}
+    inner = {m.module for m in model.modules() if isinstance(m, _PARALLEL)} if is_module else set()
+    found = {_unwrapped_key(key, model, inner): value for key, value in entries.items()}
     # Names alone cannot tell a wrapper from a submodule called "module", unless it holds them all.
     if not is_module and all(key.startswith("module.") for key in found):
         return {key.removeprefix("module."): value for key, value in found.items()}
     return found
 
 
-def _unwrapped_key(key: str, owner: Any) -> str:
+def _unwrapped_key(key: str, found: Any, inner: set[nn.Module]) -> str:
+    """`found` starts as the model. `inner` are the modules that DDP or DataParallel wraps."""
     kept = []
     for part in key.split("."):
-        if part not in WRAPPERS or (part == "module" and not isinstance(owner, _PARALLEL)):
+        found = getattr(found, part, None)
+        if part not in WRAPPERS or (part == "module" and found not in inner):
             kept.append(part)
-        owner = getattr(owner, part, None)
     return ".".join(kept)
