@@ -102,6 +102,19 @@ def test_a_capture_that_lookahead_refuses_leaves_no_scale_behind(monkeypatch):
     assert [param.item() for param in params] == [-1, -1]
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_step_hook_that_raises_leaves_no_scale_behind(wrapped):
+    params = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+    optimizer = mmopt.MultiModelOptimizer([[("p", p)] for p in params], lr=1.0, rule="sgd")
+    optimizer = mmopt.Lookahead(optimizer) if wrapped else optimizer
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(sum(params).sum()).backward()
+    with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        scaler.step(optimizer)
+    scaler.step(optimizer)
+    assert [param.item() for param in params] == [-1, -1]
+
+
 def test_grad_scaler_with_accumulation_in_the_optimizer():
     def loop(make):
         model, batches = setting()

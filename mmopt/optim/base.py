@@ -220,21 +220,16 @@ class FusedOptimizer(Checkpointed):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. `closure`, if given, runs first, and its result is returned."""
         shared = self._shared
-        try:
-            if shared.shows_average:
-                self._refuse_inside_ema_weights("step()")
-            if shared.wrapper is not None:
-                self._refuse_partial_sums()
-            loss = None if closure is None else self._run_closure(closure)
-            self._before_update()
-            if self._model_scalars.tensors:
-                for rule, groups in self._share_model_scalars():
-                    check_agreement(rule, groups)
-            self._update()
-        except BaseException:
-            # A GradScaler would leave these behind, and multiply its next scale by this one.
-            vars(self).pop("grad_scale", None), vars(self).pop("found_inf", None)
-            raise
+        if shared.shows_average:
+            self._refuse_inside_ema_weights("step()")
+        if shared.wrapper is not None:
+            self._refuse_partial_sums()
+        loss = None if closure is None else self._run_closure(closure)
+        self._before_update()
+        if self._model_scalars.tensors:
+            for rule, groups in self._share_model_scalars():
+                check_agreement(rule, groups)
+        self._update()
         return loss
 
     def _run_closure(self, closure: Callable[[], Any]) -> Any:

@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -59,10 +60,26 @@ def damaged(problem: str) -> ValueError:
 
 
 class Checkpointed(Optimizer):
-    """Runs torch's hooks around mmopt's own way to save and to load."""
+    """Runs torch's hooks around mmopt's own way to step, to save and to load."""
 
     _per_optimizer: tuple[str, ...]
     """The settings that hold for the whole optimizer, which wrappers have to pass on to it."""
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """A GradScaler leaves its scale behind if a step or a hook raises, and would multiply its
+        next one by it."""
+        hooked = Optimizer.profile_hook_step(func)
+
+        @wraps(hooked)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return hooked(self, *args, **kwargs)
+            except BaseException:
+                vars(self).pop("grad_scale", None), vars(self).pop("found_inf", None)
+                raise
+
+        return step
 
     def _packed(self) -> dict[str, Any]:
         """The checkpoint before any hook sees it. mmopt's subclasses add to it here."""

@@ -215,13 +215,6 @@ class Lookahead(Checkpointed):
 
     @torch_private.outside_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        try:
-            return self._step(closure)
-        except BaseException:  # A GradScaler removes these only if the step succeeds.
-            vars(self).pop("grad_scale", None), vars(self).pop("found_inf", None)
-            raise
-
-    def _step(self, closure: Callable[[], Any] | None) -> Any:
         if is_capturing():
             raise RuntimeError(
                 "Lookahead cannot be captured in a CUDA graph: it counts on the host"
