@@ -35,6 +35,10 @@ def param_problem(rule: Rule, param: Any) -> tuple[type[Exception], str] | None:
     if param.dtype not in _DTYPES or param.layout != torch.strided or param.is_meta:
         kind = f"{param.layout} {param.dtype} tensor on {param.device}"
         return TypeError, f"is a {kind}; only dense floats of 16 bits or more can train"
+    if param.numel() and any(
+        n > 1 and not param.stride(axis) for axis, n in enumerate(param.shape)
+    ):
+        return RuntimeError, "is expanded, so its elements share memory: clone() it"
     if is_sharded(param) and any(how.is_partial() for how in param.placements):
         return ValueError, "is placed as Partial: shard or replicate it"
     if rule is muon and param.is_complex():

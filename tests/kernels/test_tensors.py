@@ -88,6 +88,14 @@ def test_a_parameter_with_gaps(target):
     assert torch.equal(whole[:, 1::2], gaps)
 
 
+def test_an_expanded_parameter_raises_before_any_write(target):
+    params = [Parameter(torch.zeros(1, device=target.device).expand(n)) for n in (1, 3)]
+    give_grads(params)
+    with pytest.raises(RuntimeError, match="parameter 1 of group 0 is expanded"):
+        adamw(params, target).step()
+    assert not any(param.any() for param in params)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("offsets", [(1, 1, 1), (2, 0, 0), (0, 3, 0), (0, 0, 2), (4, 4, 4)])
 def test_views_into_flat_buffers(target, offsets, dtype):
