@@ -84,6 +84,43 @@ def test_timms_schedulers_follow_too():
         assert [group["lr"] for group in optimizer.param_groups] == pytest.approx(rates)
 
 
+def test_a_warm_up_that_ends_below_the_rate_keeps_its_slope():
+    from timm.scheduler import TanhLRScheduler
+
+    changed, whole = (sweep({name: net() for name in names}) for names in ("ab", "bc"))
+    schedulers = [TanhLRScheduler(each, 20, warmup_t=12) for each in (changed, whole)]
+    changed.add_model("c", net(), lr=RATES["c"], schedulers=schedulers[:1])
+    changed.remove_model("a", schedulers=schedulers[:1])
+    for scheduler in schedulers:
+        scheduler.step(7)
+    ours, expected = ([group["lr"] for group in each.param_groups] for each in (changed, whole))
+    assert ours == pytest.approx(expected)
+
+
+def test_an_optimizer_that_was_made_and_changed_in_inference_mode_trains():
+    models, optimizers = [first := {name: net() for name in "abc"}, copy.deepcopy(first)], []
+    for each, is_inference in zip(models, (True, False), strict=True):
+        with torch.inference_mode(is_inference):
+            optimizer = sweep({n: each[n] for n in "ab"}, backend="torch", clip_grad_norm=1.0)
+        optimizers.append(optimizer)
+    train(*optimizers)
+    for optimizer, each, is_inference in zip(optimizers, models, (True, False), strict=True):
+        with torch.inference_mode(is_inference):
+            optimizer.add_model("c", each["c"])
+            optimizer.remove_model("a")
+    train(*optimizers)
+    assert_same(*map(params_of, optimizers))
+
+
+def test_no_model_takes_the_name_of_the_common_tensors():
+    optimizer = sweep({"a": net()})
+    with pytest.raises(ValueError, match="rename the model"):
+        optimizer.add_model("(common)", net())
+    with pytest.raises(ValueError, match="rename the model"):
+        MultiModelOptimizer({"(common)": net()})
+    assert list(optimizer.models) == ["a"]
+
+
 class OwnScheduler(lr_scheduler.LRScheduler):
     def __init__(self, optimizer):
         self.factors = [1.0] * len(optimizer.param_groups)

@@ -257,6 +257,9 @@ def test_batch_norm_statistics_are_recomputed_for_the_mean_or_it_is_refused():
         optimizer.averaged_state_dict()
     torch.optim.swa_utils.update_bn(batches, expected)
     torch.testing.assert_close(optimizer.averaged_state_dict(batches), expected.state_dict())
+    torch.testing.assert_close(optimizer.averaged_state_dict(iter(batches)), expected.state_dict())
+    with pytest.raises(ValueError, match="no batches"):
+        optimizer.averaged_state_dict(iter([]))
     assert_same(models["a"].state_dict(), before)
 
 

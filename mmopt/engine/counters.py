@@ -57,7 +57,9 @@ class DeviceCounters:
         self._warned = set[str]()
         self._set(names, torch.zeros(len(names), len(ModelRow), dtype=torch.float64, device=CPU))
 
+    @torch.inference_mode(False)
     def _set(self, names: Sequence[str], models: Tensor, pins: bool = False) -> None:
+        models = models.clone() if models.is_inference() else models  # It is written outside it.
         size = len(Status) + len(models)
         self._is_pinned = pins or models.is_cuda
         status = _pinned_for_good(size) if self._is_pinned else models.new_zeros(size)

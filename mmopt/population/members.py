@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from .settings import COMMON
+
 Named: TypeAlias = list[tuple[str, Tensor]]
 
 WRAPPERS = frozenset(("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
@@ -103,6 +105,8 @@ def named_parameters(model_name: object, model: Any) -> Named:
     """Its floating-point parameters, a tied one once, under names without wrappers."""
     if not isinstance(model_name, str) or not model_name:
         raise TypeError(f"the keys of models must be names, not {model_name!r}")
+    if model_name == COMMON:
+        raise ValueError(f"{COMMON!r} names the tensors that several models hold: rename the model")
     if isinstance(model, nn.Module | Mapping):
         model = model.named_parameters() if isinstance(model, nn.Module) else model.items()
     unique: dict[int, tuple[str, Tensor]] = {}

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -146,12 +147,12 @@ class ExactWeights:
             sums = (self._sum(row, piece, weights, screens=False) for piece in row.pieces())
             out.copy_(torch.cat([(total / n).to(out.dtype) for total, n in sums]).view(out.shape))
 
-        if update_bn is None:
-            counted = [(models[name], dicts[name]) for name in models if weights[name]]
-            with failing_together(self._process_group):
+        with failing_together(self._process_group):
+            if update_bn is None:
+                counted = [(models[name], dicts[name]) for name in models if weights[name]]
                 _refuse_mixed_statistics(counted, merged)
-        elif update_bn is not False:
-            _recompute_statistics(models[first_name], merged, update_bn, self._device)
+            elif update_bn is not False:
+                _recompute_statistics(models[first_name], merged, update_bn, self._device)
         large = (row for row in rows if math.prod(row.shape) >= _FEWEST_ELEMENTS)
         if strangers := [n for n, value in self._correlations(large).items() if value < _RELATED]:
             warnings.warn(
@@ -194,7 +195,9 @@ def _recompute_statistics(model: Any, merged: dict[str, Any], batches: Any, devi
     for key, value in entries.items():
         if isinstance(value, Tensor):
             value.copy_(merged[key])
-    swa_utils.update_bn(batches, model, device)
+    if not (first := list(islice(batches := iter(batches), 1))):
+        raise ValueError("update_bn has no batches: an iterator may have been used up")
+    swa_utils.update_bn(chain(first, batches), model, device)
     merged.update({key: entries[key] for key in _statistics(model, entries)})
 
 

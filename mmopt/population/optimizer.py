@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 from zlib import crc32
 
+import torch
 from torch import Tensor, nn
 
 from .. import torch_private
@@ -462,6 +463,7 @@ class MultiModelOptimizer(FusedOptimizer):
         self._refuse_while_captured(call)
         return Schedules(self.param_groups, schedulers, self._schedulers)
 
+    @torch.inference_mode(False)  # State that is made in it could not be updated outside it.
     def _change_members(
         self, models: dict[str, Any], joining: Groups, settings: Options, schedules: Schedules
     ) -> None:

@@ -109,8 +109,12 @@ class Schedules:
                 new = [old[i] * scale if scales else old[i] for i, scale in sources]
                 setattr(scheduler, name, new)
         for scheduler in self._having("warmup_lr_init"):  # timm's
-            first, steps = scheduler.warmup_lr_init, scheduler.warmup_t or 1
-            scheduler.warmup_steps = [(rate - first) / steps for rate in scheduler.base_values]
+            # A warm-up ends at a multiple of the group's rate, which is not always 1.
+            start, old = (
+                scheduler.warmup_lr_init / (scheduler.warmup_t or 1),
+                scheduler.warmup_steps,
+            )
+            scheduler.warmup_steps = [old[i] * scale + start * (scale - 1) for i, scale in sources]
         for scheduler in self._having(LAST_RATES):
             rates = (group["lr"] for group in groups)
             setattr(
